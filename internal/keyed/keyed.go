@@ -1,0 +1,115 @@
+// Package keyed orders work so that different keys run side by side and each
+// key runs in order.
+package keyed
+
+import "github.com/pgmill/pgmill/internal/minheap"
+
+// Queue holds work that waits for a worker. It does no locking of its own. The
+// zero Queue is empty.
+type Queue[K comparable, T any] struct {
+	lanes map[K]*lane[T]
+	ready minheap.Heap[*lane[T]]
+	size  int
+}
+
+type lane[T any] struct {
+	waiting []ranked[T]
+	running int
+}
+
+type ranked[T any] struct {
+	rank int64
+	work T
+}
+
+// Len returns how much work is waiting.
+func (q *Queue[K, T]) Len() int { return q.size }
+
+// Ready reports whether Take has something to give.
+func (q *Queue[K, T]) Ready() bool {
+	// Drop leaves emptied lanes in the heap.
+	for q.ready.Len() > 0 {
+		if _, l := q.ready.Peek(); len(l.waiting) > 0 {
+			return true
+		}
+		q.ready.Pop()
+	}
+	return false
+}
+
+// Push adds work behind the earlier work of its key. Among keys, the lowest
+// rank goes first. Work that needs no order gets a key of its own.
+func (q *Queue[K, T]) Push(key K, rank int64, work T) {
+	l := q.lanes[key]
+	if l == nil {
+		if q.lanes == nil {
+			q.lanes = map[K]*lane[T]{}
+		}
+		l = &lane[T]{}
+		q.lanes[key] = l
+		q.ready.Push(rank, l)
+	}
+	l.waiting = append(l.waiting, ranked[T]{rank, work})
+	q.size++
+}
+
+// Take appends up to limit pieces of work for one worker, who does them in
+// order and calls Done for each. Until then their keys go to nobody else.
+func (q *Queue[K, T]) Take(dst []T, limit int) []T {
+	// A key that this worker has begun may go on, in its turn by rank.
+	var begun minheap.Heap[*lane[T]]
+	for ; limit > 0; limit-- {
+		from := &q.ready
+		if !q.Ready() || begun.Len() > 0 && first(&begun) < first(from) {
+			from = &begun
+		}
+		if from.Len() == 0 {
+			break
+		}
+		_, l := from.Pop()
+		dst = append(dst, l.waiting[0].work)
+		l.waiting[0] = ranked[T]{}
+		l.waiting = l.waiting[1:]
+		l.running++
+		q.size--
+		if limit > 1 && len(l.waiting) > 0 {
+			begun.Push(l.waiting[0].rank, l)
+		}
+	}
+	return dst
+}
+
+func first[T any](h *minheap.Heap[T]) int64 {
+	rank, _ := h.Peek()
+	return rank
+}
+
+// Done reports that one piece of a key's taken work has ended.
+func (q *Queue[K, T]) Done(key K) {
+	l := q.lanes[key]
+	switch l.running--; {
+	case l.running > 0:
+	case len(l.waiting) > 0:
+		q.ready.Push(l.waiting[0].rank, l)
+	default:
+		delete(q.lanes, key)
+	}
+}
+
+// Drop removes and returns the waiting work of a key.
+func (q *Queue[K, T]) Drop(key K) []T {
+	l := q.lanes[key]
+	if l == nil {
+		return nil
+	}
+	dropped := make([]T, len(l.waiting))
+	for i, r := range l.waiting {
+		dropped[i] = r.work
+	}
+	l.waiting = nil
+	q.size -= len(dropped)
+	if l.running == 0 {
+		delete(q.lanes, key)
+	}
+	return dropped
+}

@@ -1,0 +1,86 @@
+package wake
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill/internal/txctx"
+)
+
+const (
+	channel = "pgmill"
+
+	// NotifySQL wakes the watchers of table $1 in other processes.
+	NotifySQL = `select pg_notify('` + channel + `', $1::text)`
+
+	// NotifyEvery is the least time between one writer's notifications, which
+	// take a cluster-wide lock. What it writes in between goes unannounced, so
+	// a woken reader keeps looking for that long.
+	NotifyEvery = 20 * time.Millisecond
+
+	notifyTimeout = 2 * time.Second
+)
+
+// local holds this process's watchers by address.
+var local = struct {
+	sync.RWMutex
+	watchers map[string][]*Watcher
+}{watchers: map[string][]*Watcher{}}
+
+func address(pool *pgxpool.Pool, table string) string {
+	c := pool.Config().ConnConfig
+	return fmt.Sprintf("%s:%d/%s/%s", c.Host, c.Port, c.Database, table)
+}
+
+// Hinter is a writer's way to wake the readers of one table.
+type Hinter struct {
+	table, address string
+	notified       atomic.Int64 // Since start.
+}
+
+var start = time.Now().Add(-time.Hour)
+
+// NewHinter returns the hinter for a table, named as it is in Watch.
+func NewHinter(pool *pgxpool.Pool, table string) *Hinter {
+	return &Hinter{table: table, address: address(pool, table)}
+}
+
+// Local wakes the readers in this process.
+func (h *Hinter) Local() {
+	local.RLock()
+	defer local.RUnlock()
+	for _, w := range local.watchers[h.address] {
+		w.signal()
+	}
+}
+
+// Due reports whether the caller should now run NotifySQL for the table, and
+// never in a user's transaction.
+func (h *Hinter) Due() (table string, due bool) {
+	now, last := time.Since(start), h.notified.Load()
+	return h.table, now-time.Duration(last) >= NotifyEvery && h.notified.CompareAndSwap(last, int64(now))
+}
+
+// Committed wakes the readers in every process.
+func (h *Hinter) Committed(ctx context.Context, exec txctx.Exec) {
+	h.Local()
+	if table, due := h.Due(); due && exec != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), notifyTimeout)
+		defer cancel()
+		// Polling makes up for a hint that fails.
+		_ = exec(ctx, NotifySQL, table)
+	}
+}
+
+// AfterCommit wakes the readers once tx commits. If pgmill will not see that
+// commit it wakes the local ones now, since they keep looking for a while.
+func (h *Hinter) AfterCommit(tx *txctx.Tx) {
+	if !tx.AfterCommit(h, h.Committed) {
+		h.Local()
+	}
+}
