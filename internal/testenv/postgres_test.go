@@ -67,3 +67,47 @@ func TestPrivateServerKeepsCommitsThroughCrashAndRestarts(t *testing.T) {
 	assert.NoDirExists(t, server.cluster.dir.path)
 	assert.ErrorIs(t, server.Start(ctx), errClosed)
 }
+
+func TestExtensionURLHasPgmqAsAnExtension(t *testing.T) {
+	t.Parallel()
+	const extensions = "SELECT count(*) FROM pg_extension WHERE extname = 'pgmq'"
+	url := ExtensionURL(t)
+	require.NoError(t, execSQL(t.Context(), url, "SELECT pgmq.create('orders')"))
+	assert.Equal(t, 1, query[int](t, url, extensions))
+	assert.Equal(t, 0, query[int](t, URL(t), extensions))
+}
+
+func TestExistingServerLosesOnlyTheDatabasesCreatedOnIt(t *testing.T) {
+	ctx := t.Context()
+	existing := BareURL(t)
+	t.Setenv("DATABASE_URL", existing)
+	server, err := StartPostgres(ctx)
+	require.NoError(t, err)
+	created, err := server.CreateDatabase(ctx)
+	require.NoError(t, err)
+	require.NoError(t, Connect(t, created).Ping(ctx))
+
+	assert.ErrorIs(t, server.Restart(ctx), errNotPrivate)
+	assert.ErrorIs(t, server.Crash(), errNotPrivate)
+	require.NoError(t, server.Close())
+	assert.ErrorContains(t, execSQL(ctx, created, "SELECT"), "does not exist")
+	assert.True(t, query[bool](t, existing, "SELECT to_regnamespace('pgmq') IS NULL"))
+}
+
+func TestPgBouncerPoolsByTransaction(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	bouncer, err := StartPgBouncer(ctx, BareURL(t))
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, bouncer.Close()) })
+
+	// Two clients that are connected at once come to share a server process.
+	require.NoError(t, withConn(ctx, bouncer.URL(), func(idle *pgx.Conn) error {
+		Eventually(t, "a shared server process", func() bool {
+			var pid int
+			require.NoError(t, idle.QueryRow(ctx, "SELECT pg_backend_pid()", pgx.QueryExecModeSimpleProtocol).Scan(&pid))
+			return pid == query[int](t, bouncer.URL()+"&default_query_exec_mode=simple_protocol", "SELECT pg_backend_pid()")
+		})
+		return nil
+	}))
+}
