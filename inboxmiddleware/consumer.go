@@ -1,0 +1,170 @@
+package inboxmiddleware
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/telemetry"
+	"github.com/pgmill/pgmill/internal/txctx"
+	"github.com/pgmill/pgmill/internal/wire"
+)
+
+// consumer applies messages once under one name.
+type consumer struct {
+	options
+	inbox  *Inbox
+	name   string
+	place  *telemetry.Place
+	groups *groups // Nil unless grouped.
+	// sameDatabase records that db is known to reach the inbox's database.
+	sameDatabase atomic.Bool
+}
+
+func (in *Inbox) newConsumer(name string, opts []Option) (*consumer, error) {
+	if name == "" || len(name) > maxConsumer || !wire.IsText(name) {
+		return nil, failure.Config("consumer", "%.64q must be 1 to %d bytes of text", name, maxConsumer)
+	}
+	o, err := in.options(opts)
+	if err != nil {
+		return nil, err
+	}
+	c := &consumer{options: o, inbox: in, name: name, place: telemetry.At("pgmill.inbox", name)}
+	if o.grouped {
+		c.groups = newGroups(c)
+		in.mu.Lock()
+		defer in.mu.Unlock()
+		in.groups = append(in.groups, c.groups)
+	}
+	return c, nil
+}
+
+func (in *Inbox) options(opts []Option) (options, error) {
+	o := options{isolation: in.config.Isolation}
+	for _, set := range opts {
+		set(&o)
+	}
+	return o, o.check()
+}
+
+// job is one message on its way through a consumer.
+type job struct {
+	ctx     context.Context
+	id      string // As stored.
+	msg     *message.Message
+	handler message.HandlerFunc
+}
+
+// apply runs handler unless msg was applied before. It returns a panic as an
+// error, and leaves msg's context as it found it.
+func (c *consumer) apply(msg *message.Message, handler message.HandlerFunc) error {
+	ctx, op := c.place.Process(msg.Context(), msg)
+	err := c.dispatch(ctx, msg, handler)
+	if errors.Is(err, errRepeat) {
+		c.place.Duplicate(ctx)
+		err = nil
+	}
+	op.End(ctx, err)
+	return err
+}
+
+func (c *consumer) dispatch(ctx context.Context, msg *message.Message, handler message.HandlerFunc) error {
+	id := cmp.Or(msg.UUID, msg.Metadata[wire.MessageID])
+	switch {
+	case id == "":
+		return errNoID
+	case c.inbox.life.Err() != nil:
+		return failure.Outage(failure.ErrClosed)
+	case ctx.Err() != nil:
+		return fmt.Errorf("inboxmiddleware: the message's context had already ended (if Timeout runs inside Retry, set Retry.ResetContextOnRetry): %w", ctx.Err())
+	}
+	j := job{ctx: ctx, id: storedID(id), msg: msg, handler: handler}
+	if c.groups != nil {
+		return c.groups.apply(j)
+	}
+	return c.alone(&j)
+}
+
+// alone applies a message in a transaction of its own. One that the context
+// already carries is never joined, since it would commit after the ack.
+func (c *consumer) alone(j *job) error {
+	tx, repeats, err := c.begin(j.ctx, []string{j.id})
+	if err != nil {
+		return err
+	}
+	defer tx.close(j.ctx)
+	if len(repeats) > 0 {
+		return errRepeat
+	}
+	if err := c.run(j, tx); err != nil {
+		return err
+	}
+	if err := tx.commit(j.ctx); err != nil {
+		return blame(j.ctx, tx, fmt.Errorf("inboxmiddleware: commit: %w", err))
+	}
+	return nil
+}
+
+// run calls the handler in tx and writes the messages that it returns. After
+// an error, tx must not commit.
+func (c *consumer) run(j *job, tx transaction) (err error) {
+	defer j.msg.SetContext(j.msg.Context())
+	defer catch(&err)
+	ctx := txctx.With(j.ctx, tx.shared())
+	j.msg.SetContext(ctx)
+
+	produced, err := j.handler(j.msg)
+	if err == nil {
+		err = cmp.Or(j.ctx.Err(), tx.usable())
+	}
+	// An inner Timeout leaves its context on the message. pgx closes a
+	// connection whose query runs out of time, which is no outage.
+	if err != nil && errors.Is(j.msg.Context().Err(), context.DeadlineExceeded) {
+		return err
+	}
+	if err == nil && len(produced) > 0 {
+		err = c.publish(ctx, produced)
+	}
+	return blame(j.ctx, tx, err)
+}
+
+// publish does inside the transaction what the router would do after it.
+func (c *consumer) publish(ctx context.Context, produced []*message.Message) error {
+	outbox, topic := c.inbox.config.Outbox, message.PublishTopicFromCtx(ctx)
+	if outbox == nil {
+		return ErrNoOutbox
+	}
+	if topic == "" {
+		return failure.Config("publish topic", "the handler returned messages, but was added to the router without one")
+	}
+	copies := make([]*message.Message, len(produced))
+	for i, msg := range produced {
+		copies[i] = msg.Copy()
+		copies[i].SetContext(ctx)
+	}
+	if err := outbox.Publish(topic, copies...); err != nil {
+		return fmt.Errorf("inboxmiddleware: write the returned messages to the outbox: %w", err)
+	}
+	return nil
+}
+
+// blame marks err as an outage if tx lost its connection through no fault of
+// the handler's. One that is too slow must use up its attempts.
+func blame(ctx context.Context, tx transaction, err error) error {
+	if err == nil || ctx.Err() != nil || tooSlow(err) || !tx.lost(ctx) {
+		return err
+	}
+	return failure.Outage(err)
+}
+
+func tooSlow(err error) bool {
+	const idleInTransactionTimeout, transactionTimeout = "25P03", "25P04"
+	code := failure.Code(err)
+	return code == idleInTransactionTimeout || code == transactionTimeout ||
+		errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+}
