@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/gofrs/flock"
+	"golang.org/x/sync/errgroup"
 )
 
 // A program is something that we run, and the ways to get it.
@@ -23,6 +24,21 @@ type program struct {
 	conda  string   // its conda-forge package, if any
 	apt    string
 	brew   string
+}
+
+// Install gets, all at once, everything that would otherwise be installed on first use.
+func Install(ctx context.Context) error {
+	user, err := unprivileged()
+	if err != nil {
+		return err
+	}
+	var installs errgroup.Group
+	installs.Go(func() error { _, err := findPostgres(ctx, user); return err })
+	installs.Go(func() error { _, err := fetchPgmq(ctx); return err })
+	installs.Go(func() error { _, err := rabbitMQProgram.path(ctx, nil); return err })
+	installs.Go(func() error { _, err := pgBouncerProgram.path(ctx, user); return err })
+	installs.Go(func() error { _, err := Chromium(ctx); return err })
+	return installs.Wait()
 }
 
 // Chromium returns the path of a Chromium or Chrome browser, installing one if need be.

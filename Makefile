@@ -1,0 +1,45 @@
+TRANSPORT ?= pgmq-queue
+ONLY ?=
+# Test packages mostly wait for servers, so more of them than there are cores can run at once.
+TESTFLAGS ?= -race -count=1 -p 4
+
+MODULES := $(dir $(wildcard ./go.mod _examples/go.mod _bench/go.mod))
+CACHE := $(abspath $(or $(PGMILL_CACHE),.cache))
+LINT_VERSION := 2.12.2
+LINT_PREFIX := $(CACHE)/golangci-lint-$(LINT_VERSION)
+GOLANGCI_LINT ?= $(LINT_PREFIX)/bin/golangci-lint
+
+# Runs a command in every module, and fails at the end if any run failed.
+in_modules = status=0; for module in $(MODULES); do \
+	echo "cd $$module && $(1)"; (cd $$module && $(1)) || status=1; done; exit $$status
+
+.PHONY: test lint demo shop bench faults servers
+
+test:
+	@$(call in_modules,go test $(TESTFLAGS) ./...)
+
+lint: $(GOLANGCI_LINT)
+	@$(call in_modules,go vet ./...)
+	@$(call in_modules,'$(GOLANGCI_LINT)' run --allow-parallel-runners ./...)
+
+demo:
+	cd _examples && go run ./shop demo -transport $(TRANSPORT)
+
+shop:
+	cd _examples && go run ./shop serve -transport $(TRANSPORT)
+
+bench:
+	cd _bench && go run . -only "$(ONLY)"
+
+faults:
+	go run ./internal/faults/cmd/faults
+
+# Installs ahead of time what the tests would install on first use.
+servers:
+	go run ./internal/testenv/cmd/install
+
+# conda-forge's build takes seconds to fetch; compiling one takes minutes.
+$(LINT_PREFIX)/bin/golangci-lint:
+	{ command -v micromamba >/dev/null && micromamba create --yes --quiet --prefix '$(LINT_PREFIX)' \
+		--root-prefix '$(CACHE)/micromamba' --override-channels --channel conda-forge golangci-lint=$(LINT_VERSION); } || \
+	GOBIN='$(LINT_PREFIX)/bin' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
