@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -32,49 +33,67 @@ func ExtensionURL(t testing.TB) string {
 	return url
 }
 
-// addPgmqExtension leaves the installed Postgres untouched. The server finds its extensions
-// relative to its own program, so a copy of that runs in a mirror of the installation's folders.
+// addPgmqExtension makes the extension available without touching the installed Postgres.
 func (c *cluster) addPgmqExtension(ctx context.Context) error {
-	pgConfig := filepath.Join(filepath.Dir(c.postgres), "pg_config")
-	out, err := exec.CommandContext(ctx, pgConfig, "--bindir", "--pkglibdir", "--sharedir").Output()
+	major, err := os.ReadFile(c.dir.file("data/PG_VERSION"))
 	if err != nil {
-		return fmt.Errorf("%s: %w", pgConfig, err)
+		return err
 	}
-	dirs := strings.Split(strings.TrimSpace(string(out)), "\n")
-	if len(dirs) != 3 {
-		return fmt.Errorf("%s printed %q, want three folders", pgConfig, out)
-	}
-	bin, lib, share := dirs[0], dirs[1], dirs[2]
-	extensions := filepath.Join(share, "extension")
-	root := c.dir.file("mirror")
-
-	files := map[string][]byte{}
-	if files[filepath.Join(bin, "postgres")], err = os.ReadFile(c.postgres); err != nil {
+	share := c.dir.file("share")
+	if version, _ := strconv.Atoi(strings.TrimSpace(string(major))); version >= 18 {
+		c.settings = append(c.settings, "extension_control_path="+share+":$system")
+	} else if share, err = c.moveToMirror(ctx); err != nil {
 		return err
 	}
 	for _, name := range []string{pgmqControl, pgmqScript} {
-		if files[filepath.Join(extensions, name)], err = pgmqFile(ctx, name); err != nil {
+		content, err := pgmqFile(ctx, name)
+		if err != nil {
+			return err
+		}
+		if err := place(filepath.Join(share, "extension", name), content); err != nil {
 			return err
 		}
 	}
-	for path, content := range files {
-		path = filepath.Join(root, path)
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), writeProgram(path, content)); err != nil {
-			return err
-		}
-	}
-	for _, dir := range []string{lib, share, extensions} {
-		if err := linkMissing(dir, filepath.Join(root, dir)); err != nil {
-			return err
-		}
-	}
-	c.postgres = filepath.Join(root, bin, "postgres")
 	return nil
 }
 
-// writeProgram keeps other goroutines from forking while the file is open: Linux refuses to run
-// a program that some process has open for writing.
-func writeProgram(path string, content []byte) error {
+// moveToMirror is for servers that look for extensions only relative to their own program.
+// It puts a copy of that in a mirror of the installation, and returns the mirror's share folder.
+func (c *cluster) moveToMirror(ctx context.Context) (string, error) {
+	pgConfig := filepath.Join(filepath.Dir(c.postgres), "pg_config")
+	out, err := exec.CommandContext(ctx, pgConfig, "--bindir", "--pkglibdir", "--sharedir").Output()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", pgConfig, err)
+	}
+	dirs := strings.Split(strings.TrimSpace(string(out)), "\n")
+	if len(dirs) != 3 {
+		return "", fmt.Errorf("%s printed %q, want three folders", pgConfig, out)
+	}
+	bin, lib, share := dirs[0], dirs[1], dirs[2]
+	root := c.dir.file("mirror")
+
+	program, err := os.ReadFile(c.postgres)
+	if err != nil {
+		return "", err
+	}
+	c.postgres = filepath.Join(root, bin, "postgres")
+	if err := place(c.postgres, program); err != nil {
+		return "", err
+	}
+	for _, dir := range []string{filepath.Join(share, "extension"), share, lib} {
+		if err := linkMissing(dir, filepath.Join(root, dir)); err != nil {
+			return "", err
+		}
+	}
+	return filepath.Join(root, share), nil
+}
+
+// place writes a file, replacing a link in its place instead of writing through it.
+func place(path string, content []byte) error {
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.RemoveAll(path)); err != nil {
+		return err
+	}
+	// Linux refuses to run a program that a process, such as a fresh fork, has open for writing.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	return os.WriteFile(path, content, 0o755)
