@@ -41,5 +41,5 @@ servers:
 # conda-forge's build takes seconds to fetch; compiling one takes minutes.
 $(LINT_PREFIX)/bin/golangci-lint:
 	{ command -v micromamba >/dev/null && micromamba create --yes --quiet --prefix '$(LINT_PREFIX)' \
-		--root-prefix '$(CACHE)/micromamba' --override-channels --channel conda-forge golangci-lint=$(LINT_VERSION); } || \
+		--root-prefix '$(CACHE)/micromamba-lint' --override-channels --channel conda-forge golangci-lint=$(LINT_VERSION); } || \
 	GOBIN='$(LINT_PREFIX)/bin' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
