@@ -17,11 +17,13 @@ const batchSize = 5000
 // and returns how many there were. column is an indexed time, and filter a
 // further condition or "true". Instances that prune at once skip each other's rows.
 func Rows(ctx context.Context, db *sidepool.Pool, table, column, filter string, age time.Duration) (int64, error) {
+	old := column + ` < now() - $1::bigint * interval '1 microsecond' and ` + filter
+	// The condition stands twice, because a ctid is not unique among partitions.
 	query := `with pruned as (
 		delete from ` + table + ` where ctid = any(array(
-			select ctid from ` + table + `
-			where ` + column + ` < now() - $1::bigint * interval '1 microsecond' and ` + filter + `
+			select ctid from ` + table + ` where ` + old + `
 			order by ` + column + ` limit $2::int for update skip locked))
+		and (` + old + `) is true
 		returning 1)
 		select count(*) from pruned`
 	var total int64

@@ -78,6 +78,20 @@ func (p *Pool) Close() {
 	}
 }
 
+// Dedicated opens a connection for a long wait, outside the pool's count.
+func (p *Pool) Dedicated(ctx context.Context) (conn *pgx.Conn, hangUp func(), err error) {
+	pooled, err := p.Acquire(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	conn = pooled.Hijack()
+	return conn, func() {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		_ = conn.Close(ctx)
+	}, nil
+}
+
 // NewBatch starts a transaction for Send, with settings that end with it.
 //
 // A queue's statistics are nearly always wrong, since it is empty when analysed
@@ -118,4 +132,12 @@ func (p *Pool) Send(ctx context.Context, b *pgx.Batch) error {
 // Into returns a callback that scans a queued query's row.
 func Into(dest ...any) func(pgx.Row) error {
 	return func(row pgx.Row) error { return row.Scan(dest...) }
+}
+
+// Affected returns a callback that adds a queued statement's row count to total.
+func Affected(total *int64) func(pgconn.CommandTag) error {
+	return func(tag pgconn.CommandTag) error {
+		*total += tag.RowsAffected()
+		return nil
+	}
 }

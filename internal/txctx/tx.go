@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
@@ -110,8 +111,10 @@ func (t *Tx) Committed(ctx context.Context, exec Exec) {
 	}
 }
 
-// ExecOn returns the Exec of a pooled connection.
-func ExecOn(conn *pgxpool.Conn) Exec {
+// ExecOn returns the Exec of a connection or a pool.
+func ExecOn(conn interface {
+	Exec(context.Context, string, ...any) (pgconn.CommandTag, error)
+}) Exec {
 	return func(ctx context.Context, query string, args ...any) error {
 		_, err := conn.Exec(ctx, query, args...)
 		return err

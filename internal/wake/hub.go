@@ -92,6 +92,9 @@ func Watch(pool *pgxpool.Pool, table, id string) *Watcher {
 // Signals delivers a value when the table is worth a look.
 func (w *Watcher) Signals() <-chan struct{} { return w.signals }
 
+// Hints reports true: writers' hints are among the signals.
+func (w *Watcher) Hints() bool { return true }
+
 // Arm has the table polled until it has a row beyond at. Hints arrive whether
 // or not the watcher is armed.
 func (w *Watcher) Arm(at Position) {
@@ -153,16 +156,11 @@ func (h *hub) run(ctx context.Context) {
 func (h *hub) serve(ctx context.Context) error {
 	setup, cancel := context.WithTimeout(ctx, sidepool.Timeout)
 	defer cancel()
-	pooled, err := h.side.Acquire(setup)
+	conn, hangUp, err := h.side.Dedicated(setup)
 	if err != nil {
 		return err
 	}
-	conn := pooled.Hijack()
-	defer func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-		defer cancel()
-		_ = conn.Close(ctx)
-	}()
+	defer hangUp()
 	// A pooler makes up its own process id. LISTEN would succeed there, and
 	// stay behind on a server connection that belongs to others.
 	var pid uint32

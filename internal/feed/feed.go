@@ -1,0 +1,275 @@
+package feed
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill"
+
+	"github.com/pgmill/pgmill/internal/backlog"
+	"github.com/pgmill/pgmill/internal/keyed"
+	"github.com/pgmill/pgmill/internal/lease"
+	"github.com/pgmill/pgmill/internal/sidepool"
+	"github.com/pgmill/pgmill/internal/wake"
+)
+
+// Config says what a feed reads and how much of it at once.
+type Config[T any] struct {
+	DB    *sidepool.Pool
+	Table Table
+	// Fields appends the scan targets for Table.Columns.
+	Fields func(value *T, dest []any) []any
+	// Load finishes reading a claimed row and returns the bytes it occupies.
+	Load func(*Job[T]) int
+	// Settle records the jobs' outcomes in one fenced transaction, and reports
+	// whether every Done job matched its row. After an error it is called again.
+	Settle func(ctx context.Context, jobs []*Job[T]) (matched bool, err error)
+	// Repair, if set, may mend the cause of a failed fetch.
+	Repair func(ctx context.Context, err error)
+
+	Workers           int
+	MaxRows, MaxBytes int
+	// Horizon is how much work, in time, is fetched ahead for each worker.
+	Horizon      time.Duration
+	Lease        time.Duration
+	CloseTimeout time.Duration
+	Logger       watermill.LoggerAdapter
+}
+
+// Waker says when a table is worth scanning. *wake.Watcher is one.
+type Waker interface {
+	Arm(wake.Position)
+	Signals() <-chan struct{}
+	// Hints says that signals include writers' hints, which may leave rows unannounced.
+	Hints() bool
+}
+
+// Outcome is how a job ended.
+type Outcome uint8
+
+const (
+	// Released hands the row back, with no attempt used.
+	Released Outcome = iota
+	// Failed leaves it to Settle to put the row off or set it aside.
+	Failed
+	// Done lets the key go on, and has Settle remove the row.
+	Done
+	// Recorded is Done for a row that the worker has settled itself.
+	Recorded
+)
+
+// Job is a leased row.
+type Job[T any] struct {
+	ID int64
+	// Claims is the row's counter after this claim.
+	Claims  int32
+	Value   T
+	Outcome Outcome
+	// Outage says that the database could not be reached to settle the job, and
+	// so may be why it failed.
+	Outage bool
+
+	table   uint32
+	row     backlog.Row
+	bytes   int
+	settled bool // Guarded by Feed.writing.
+
+	// Guarded by Feed.mu.
+	state  state
+	since  time.Time // Of the claim, then of the start.
+	cancel context.CancelCauseFunc
+}
+
+type state uint8
+
+const (
+	waiting state = iota
+	running
+	finished
+)
+
+// Feed is described in the package comment. It is used for one Run or Once.
+type Feed[T any] struct {
+	Config[T]
+	sql    statements
+	clock  clock
+	leases lease.Keeper[*Job[T]]
+
+	life       context.Context // Ends last of all.
+	kill       context.CancelFunc
+	goroutines sync.WaitGroup
+	stopping   chan struct{}
+	fetchKick  chan struct{}
+	settleKick chan struct{}
+	drained    chan struct{} // Closed when stopped with nothing in hand.
+	writing    chan struct{} // Held to settle or renew. Taken before mu.
+
+	mu        sync.Mutex // Guards the fields below.
+	work      sync.Cond
+	index     *backlog.Index
+	queue     keyed.Queue[int64, *Job[T]]
+	jobs      map[int64]*Job[T] // Claimed and not yet settled.
+	unsettled []*Job[T]         // Finished, for the settler.
+	window    window
+	active    int  // Jobs waiting or running.
+	bytes     int  // Their size.
+	idle      int  // Workers waiting in take.
+	starved   bool // The fetcher has room but nothing to claim.
+	fetching  bool
+	stopped   bool
+}
+
+// New returns a feed that has not started.
+func New[T any](c Config[T]) *Feed[T] {
+	f := &Feed[T]{
+		Config: c, sql: prepare(c.Table), index: backlog.New(), jobs: map[int64]*Job[T]{},
+		stopping: make(chan struct{}), drained: make(chan struct{}),
+		fetchKick: make(chan struct{}, 1), settleKick: make(chan struct{}, 1), writing: make(chan struct{}, 1),
+		window: window{workers: c.Workers, maxRows: c.MaxRows, horizon: c.Horizon, depth: 1},
+	}
+	f.work.L = &f.mu
+	f.life, f.kill = context.WithCancel(context.Background())
+	f.leases = lease.Keeper[*Job[T]]{Duration: c.Lease, Renew: f.renew, Lost: f.lost, Logger: c.Logger}
+	return f
+}
+
+// take waits for work and appends up to limit jobs to dst, or none when the feed
+// has ended. cancel interrupts the work on them.
+func (f *Feed[T]) take(dst []*Job[T], limit int, cancel context.CancelCauseFunc) []*Job[T] {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for {
+		if taken := f.queue.Take(dst, min(limit, f.window.depth)); len(taken) > len(dst) {
+			if f.start(taken[len(dst):], cancel) {
+				if f.idle > 0 && f.queue.Ready() {
+					f.work.Signal()
+				}
+				return taken
+			}
+			continue
+		}
+		if f.stopped || !f.fetching && f.queue.Len() == 0 {
+			f.work.Broadcast()
+			return dst
+		}
+		f.idle++
+		f.kickFetcher()
+		f.work.Wait()
+		f.idle--
+	}
+}
+
+// start hands the jobs back instead if a lease ran out while the process was paused.
+func (f *Feed[T]) start(jobs []*Job[T], cancel context.CancelCauseFunc) bool {
+	now, valid := time.Now(), true
+	for _, j := range jobs {
+		valid = valid && (now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
+		j.state, j.since, j.cancel = running, now, cancel
+	}
+	if !valid {
+		f.finishRunning(jobs)
+	}
+	return valid
+}
+
+// done ends the jobs of one take, each with the Outcome that the worker set.
+func (f *Feed[T]) done(jobs []*Job[T]) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.window.worked(len(jobs), time.Since(jobs[0].since))
+	f.finishRunning(jobs)
+	if f.idle > 0 && f.queue.Ready() {
+		f.work.Signal()
+	}
+	f.kickFetcher()
+}
+
+func (f *Feed[T]) finishRunning(jobs []*Job[T]) {
+	for _, j := range jobs {
+		f.finish(j)
+		if j.Outcome < Done {
+			f.handBack(j.row.Key)
+		}
+		f.queue.Done(j.row.Key)
+	}
+}
+
+func (f *Feed[T]) finish(j *Job[T]) {
+	j.state, j.cancel = finished, nil
+	f.active--
+	f.bytes -= j.bytes
+	if j.Outcome < Done {
+		f.index.Break(j.row.Key)
+	}
+	f.index.Finished(j.row.Key, f.clock.now())
+	if f.unsettled = append(f.unsettled, j); len(f.unsettled) == 1 || f.settleNow(j) {
+		kick(f.settleKick)
+	}
+}
+
+// handBack gives up the jobs of a key that have not started.
+func (f *Feed[T]) handBack(key int64) {
+	f.index.Break(key)
+	for _, j := range f.queue.Drop(key) {
+		f.finish(j)
+	}
+	if !f.fetching && f.queue.Len() == 0 {
+		f.work.Broadcast()
+	}
+}
+
+// handBackSince gives up the waiting jobs claimed before a time, and reports if there were any.
+func (f *Feed[T]) handBackSince(cutoff time.Time) (some bool) {
+	for _, j := range f.jobs {
+		if j.state == waiting && j.since.Before(cutoff) {
+			f.handBack(j.row.Key)
+			some = true
+		}
+	}
+	return some
+}
+
+func (f *Feed[T]) lost(j *Job[T]) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.jobs[j.ID] == j {
+		f.interrupt(j, lease.ErrLost)
+	}
+}
+
+func (f *Feed[T]) interrupt(j *Job[T], cause error) {
+	f.handBack(j.row.Key)
+	if j.cancel != nil {
+		j.cancel(cause)
+	}
+}
+
+// stop ends fetching and hands back the jobs that have not started.
+func (f *Feed[T]) stop() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !f.stopped {
+		f.stopped = true
+		close(f.stopping)
+		f.handBackSince(never)
+		f.work.Broadcast()
+		kick(f.settleKick)
+	}
+}
+
+// abort cancels the running jobs.
+func (f *Feed[T]) abort(cause error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, j := range f.jobs {
+		f.interrupt(j, cause)
+	}
+}
+
+func kick(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,180 @@
+package feed
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgmill/pgmill/internal/backlog"
+	"github.com/pgmill/pgmill/internal/sidepool"
+)
+
+type statements struct{ scan, look, claim, claimKeys, renew string }
+
+func prepare(t Table) statements {
+	return statements{
+		scan: t.expand(scanSQL), look: t.expand(lookSQL),
+		claim: t.expand(claimSQL), claimKeys: t.expand(claimKeysSQL), renew: renewSQL(t),
+	}
+}
+
+// sighting is the result of a scan or a look.
+type sighting struct {
+	table   uint32
+	now     int64
+	ids     []int64       // Of all rows, in order.
+	rows    []backlog.Row // The pending ones.
+	writers []string
+}
+
+func (f *Feed[T]) sight(ctx context.Context, query string, args ...any) (sighting, error) {
+	var s sighting
+	var keys, dues []int64
+	var holds []bool
+	var sizes []int32
+	b := sidepool.NewBatch()
+	b.Queue(query, args...).QueryRow(sidepool.Into(&s.table, &s.now, &s.ids, &keys, &dues, &holds, &sizes, &s.writers))
+	if err := f.DB.Send(ctx, b); err != nil {
+		return s, err
+	}
+	f.clock.set(s.now)
+	s.rows = make([]backlog.Row, 0, len(s.ids))
+	for i, id := range s.ids {
+		if keys[i] != 0 {
+			s.rows = append(s.rows, backlog.Row{ID: id, Key: keys[i], Due: dues[i], Holds: holds[i], Size: sizes[i]})
+		}
+	}
+	slices.Sort(s.ids)
+	return s, nil
+}
+
+func (f *Feed[T]) queryScan(ctx context.Context, c *backlog.Cursor, writers bool) (sighting, error) {
+	from, to := []int64{}, []int64{}
+	for _, span := range c.Due() {
+		from, to = append(from, span.From), append(to, span.To)
+	}
+	return f.sight(ctx, f.sql.scan, c.High, scanRows, from, to, writers)
+}
+
+// queryLook returns those of the rows that still exist, by id.
+func (f *Feed[T]) queryLook(ctx context.Context, rows []backlog.Row) (map[int64]backlog.Row, error) {
+	s, err := f.sight(ctx, f.sql.look, idsOf(rows))
+	found := make(map[int64]backlog.Row, len(s.rows))
+	for _, r := range s.rows {
+		found[r.ID] = r
+	}
+	return found, err
+}
+
+func idsOf(rows []backlog.Row) []int64 {
+	ids := make([]int64, len(rows))
+	for i, r := range rows {
+		ids[i] = r.ID
+	}
+	return ids
+}
+
+// queryClaim leases those of the rows that are free, and returns them by id.
+func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint32, byKey bool) (map[int64]*Job[T], error) {
+	b, query := sidepool.NewBatch(), f.sql.claim
+	if byKey {
+		b.Queue(turnSQL, f.Table.Name)
+		query = f.sql.claimKeys
+	}
+	claimed := make(map[int64]*Job[T], len(rows))
+	b.Queue(query, idsOf(rows), f.Lease.Microseconds(), int64(table)).Query(func(result pgx.Rows) error {
+		var dest []any
+		for result.Next() {
+			j := &Job[T]{table: table}
+			dest = f.Fields(&j.Value, append(dest[:0], &j.ID, &j.Claims))
+			if err := result.Scan(dest...); err != nil {
+				return err
+			}
+			claimed[j.ID] = j
+		}
+		return result.Err()
+	})
+	if err := f.DB.Send(ctx, b); err != nil {
+		return nil, err
+	}
+	for _, j := range claimed {
+		j.bytes = f.Load(j)
+	}
+	return claimed, nil
+}
+
+func (f *Feed[T]) renew(ctx context.Context, jobs []*Job[T]) (renewed, lost []*Job[T], err error) {
+	// A renewal that ran after a nack would put off the retry.
+	select {
+	case f.writing <- struct{}{}:
+		defer func() { <-f.writing }()
+	case <-ctx.Done():
+		return nil, nil, ctx.Err()
+	}
+	b := sidepool.NewBatch()
+	for _, g := range Groups(slices.DeleteFunc(jobs, func(j *Job[T]) bool { return j.settled })) {
+		b.Queue(f.sql.renew, g.Args(f.Lease.Microseconds())...).QueryRow(func(row pgx.Row) error {
+			var extended, ours []int64
+			err := row.Scan(&extended, &ours)
+			slices.Sort(extended)
+			slices.Sort(ours)
+			for _, j := range g {
+				if _, ok := slices.BinarySearch(extended, j.ID); ok {
+					renewed = append(renewed, j)
+				} else if _, ok := slices.BinarySearch(ours, j.ID); !ok {
+					lost = append(lost, j)
+				}
+			}
+			return err
+		})
+	}
+	err = f.DB.Send(ctx, b)
+	return renewed, lost, err
+}
+
+// Group is jobs that one fenced statement can address.
+type Group[T any] []*Job[T]
+
+// Groups splits jobs by fence. Nearly always there is one group, and a statement
+// on it needs no join, whose plan could go wrong.
+func Groups[T any](jobs []*Job[T]) []Group[T] {
+	var groups []Group[T]
+	for _, j := range jobs {
+		i := slices.IndexFunc(groups, func(g Group[T]) bool { return g[0].Claims == j.Claims && g[0].table == j.table })
+		if i < 0 {
+			i, groups = len(groups), append(groups, nil)
+		}
+		groups[i] = append(groups[i], j)
+	}
+	return groups
+}
+
+// Args returns the arguments of Table.Fence, followed by more.
+func (g Group[T]) Args(more ...any) []any {
+	ids := make([]int64, len(g))
+	for i, j := range g {
+		ids[i] = j.ID
+	}
+	return append([]any{ids, g[0].Claims, int64(g[0].table)}, more...)
+}
+
+// clock follows the database's clock from behind, in microseconds.
+type clock struct{ offset atomic.Int64 }
+
+var started = time.Now()
+
+func (c *clock) set(now int64) { c.offset.Store(now - time.Since(started).Microseconds()) }
+func (c *clock) now() int64    { return c.offset.Load() + time.Since(started).Microseconds() }
+
+// local converts a time of the database's, where zero means never.
+func (c *clock) local(at int64) time.Time {
+	if at == 0 {
+		return never
+	}
+	return started.Add(time.Duration(at-c.offset.Load()) * time.Microsecond)
+}
+
+var never = started.Add(100 * 365 * 24 * time.Hour)

@@ -1,0 +1,118 @@
+package feed
+
+import (
+	"slices"
+	"time"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/retry"
+)
+
+const (
+	// While more is on its way, an ack waits this long for others, up to this many.
+	linger     = 10 * time.Millisecond
+	lingerRows = 1000
+)
+
+// settleNow reports whether finishing j leaves no reason to linger.
+func (f *Feed[T]) settleNow(j *Job[T]) bool {
+	return j.Outcome < Done || f.active == 0 || len(f.unsettled) >= lingerRows
+}
+
+func (f *Feed[T]) settleLoop() {
+	outage := retry.Outage{Logger: f.Logger, What: "record finished messages"}
+	timer := time.NewTimer(linger)
+	defer timer.Stop()
+	var lingered bool
+	for {
+		f.mu.Lock()
+		var jobs []*Job[T]
+		if lingered || slices.ContainsFunc(f.unsettled, f.settleNow) {
+			jobs, f.unsettled = f.unsettled, nil
+		}
+		pending, over := len(f.unsettled) > 0, f.stopped && !f.fetching && len(f.jobs) == 0
+		f.mu.Unlock()
+		lingered = false
+		if over {
+			close(f.drained)
+			return
+		}
+		if len(jobs) > 0 {
+			if !f.settle(jobs, &outage) {
+				return
+			}
+			continue
+		}
+		var timeout <-chan time.Time
+		if pending {
+			timer.Reset(linger)
+			timeout = timer.C
+		}
+		select {
+		case <-f.settleKick:
+		case <-timeout:
+			lingered = true
+		case <-f.life.Done():
+			return
+		}
+	}
+}
+
+// settle tries until it succeeds, and reports false if the feed died first.
+func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
+	write := slices.DeleteFunc(slices.Clone(jobs), func(j *Job[T]) bool { return j.Outcome == Recorded })
+	matched, err := f.write(write)
+	for err != nil {
+		// A table that was dropped took the rows with it.
+		if failure.Code(err) == undefinedTable && f.tableIsGone() {
+			break
+		}
+		if failure.Code(err) == "" || failure.IsOutage(err) {
+			for _, j := range write {
+				j.Outage = true
+			}
+		}
+		if !outage.Wait(f.life, err) {
+			return false
+		}
+		matched, err = f.write(write)
+	}
+	outage.Over()
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	now := f.clock.now()
+	for _, j := range jobs {
+		f.leases.Remove(j)
+		delete(f.jobs, j.ID)
+		gone := j.Outcome == Recorded || j.Outcome == Done && matched
+		f.index.Released(j.row, gone, now)
+		if !gone {
+			kick(f.fetchKick)
+		}
+	}
+	f.kickFetcher()
+	return true
+}
+
+const undefinedTable = "42P01"
+
+func (f *Feed[T]) tableIsGone() bool {
+	_, err := f.queryLook(f.life, nil)
+	return failure.Code(err) == undefinedTable
+}
+
+func (f *Feed[T]) write(jobs []*Job[T]) (matched bool, err error) {
+	if len(jobs) == 0 {
+		return true, nil
+	}
+	f.writing <- struct{}{}
+	defer func() { <-f.writing }()
+	if matched, err = f.Settle(f.life, jobs); err != nil {
+		return false, err
+	}
+	for _, j := range jobs {
+		j.settled = true
+	}
+	return matched, nil
+}

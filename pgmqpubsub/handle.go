@@ -1,0 +1,150 @@
+package pgmqpubsub
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/delivery"
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/pgmq"
+	"github.com/pgmill/pgmill/internal/sidepool"
+	"github.com/pgmill/pgmill/internal/wire"
+)
+
+// claim is a leased message.
+type claim struct {
+	stored pgmq.Stored
+	pgmq.Decoded
+	id string
+	// failure is why it was nacked or refused.
+	failure error
+}
+
+type job = feed.Job[claim]
+
+func (s *subscription) load(j *job) (bytes int) {
+	c := &j.Value
+	bytes, c.Decoded = c.stored.Size(), c.stored.Decode(s.queue, j.ID)
+	c.id, c.stored = c.Message.UUID, pgmq.Stored{EnqueuedAt: c.stored.EnqueuedAt}
+	return bytes
+}
+
+// handle runs one message through deliver and sets its outcome.
+func (s *subscription) handle(w *feed.Work[claim], deliver func(*message.Message) error) {
+	j := w.Jobs[0]
+	msg := j.Value.Message
+	j.Value.Message = nil
+
+	err := s.screen(j, msg)
+	if err == nil && isSuspect(j) {
+		var release func()
+		if release, err = s.isolate(w, j); err == nil {
+			defer release()
+		}
+	}
+	if err == nil {
+		ctx, op := s.place.Process(w.Context, msg)
+		s.place.Lag(ctx, time.Since(j.Value.stored.EnqueuedAt))
+		ctx = delivery.Begin(ctx, msg)
+		if s.topic != "" {
+			j.Value.Topic = s.topic
+		}
+		delivery.SetTopic(ctx, j.Value.Topic)
+		msg.SetContext(ctx)
+		err = deliver(msg)
+		op.End(ctx, err)
+	}
+
+	switch {
+	case err == nil:
+		j.Outcome = feed.Done
+		s.recovered()
+	case errors.Is(err, errNotHandled) || w.Interrupted():
+		j.Outcome = feed.Released
+	default:
+		j.Outcome, j.Value.failure = feed.Failed, err
+		if failure.IsOutage(err) {
+			s.pause(w, err)
+		}
+	}
+}
+
+// screen returns why a message is a dead letter without being delivered.
+func (s *subscription) screen(j *job, msg *message.Message) error {
+	err := j.Value.Unreadable
+	if err == nil && s.config.RequireEnvelope {
+		err = requireEnvelope(msg.Metadata)
+	}
+	if err == nil && isSuspect(j) && j.Value.Attempts >= s.config.MaxDeliveries {
+		err = errors.New("its process died or hung, again and again, while handling it")
+	}
+	return failure.Permanent(err)
+}
+
+func requireEnvelope(md message.Metadata) error {
+	for _, header := range []string{wire.MessageID, wire.Name, wire.OccurredAt} {
+		if md[header] == "" {
+			return fmt.Errorf("not an envelope: the %s header is missing", header)
+		}
+	}
+	if _, err := time.Parse(time.RFC3339, md[wire.OccurredAt]); err != nil {
+		return fmt.Errorf("not an envelope: the %s header is not an RFC 3339 time", wire.OccurredAt)
+	}
+	return nil
+}
+
+// A message that kills its process cannot be nacked, and a lapsed lease does not
+// say which of a batch was to blame, or whether any was. So lapses use no
+// attempts. After two in a row a message is a suspect: it runs while no other
+// suspect does, and its attempt is counted beforehand.
+func isSuspect(j *job) bool { return int(j.Claims)-1-j.Value.Settled >= 2 }
+
+// suspects is shared by all subscriptions, as is the process.
+var suspects = make(chan struct{}, 1)
+
+func (s *subscription) isolate(w *feed.Work[claim], j *job) (release func(), err error) {
+	select {
+	case suspects <- struct{}{}:
+	case <-w.Stopping:
+		return nil, errNotHandled
+	case <-w.Context.Done():
+		return nil, errNotHandled
+	}
+	release = func() { <-suspects }
+	counted := pgmq.Tally{Attempts: j.Value.Attempts + 1, Settled: j.Value.Settled}
+	var matched int64
+	b := sidepool.NewBatch()
+	b.Queue(s.sql.Count, feed.Group[claim]{j}.Args(pgmq.TallyArgs(counted)...)...).Exec(sidepool.Affected(&matched))
+	if err := s.side.Send(w.Context, b); err != nil || matched == 0 {
+		release()
+		return nil, errNotHandled
+	}
+	return release, nil
+}
+
+// pause slows a worker down while something that its handler needs is away, so
+// that it does not race through the backlog failing every message.
+func (s *subscription) pause(w *feed.Work[claim], err error) {
+	s.outageMu.Lock()
+	s.inOutage.Store(true)
+	timer := time.NewTimer(s.outage.Failed(err))
+	s.outageMu.Unlock()
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-w.Stopping:
+	}
+}
+
+func (s *subscription) recovered() {
+	if s.inOutage.Load() {
+		s.outageMu.Lock()
+		defer s.outageMu.Unlock()
+		s.inOutage.Store(false)
+		s.outage.Over()
+	}
+}
