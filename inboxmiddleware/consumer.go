@@ -119,13 +119,13 @@ func (c *consumer) run(j *job, tx transaction) (err error) {
 	j.msg.SetContext(ctx)
 
 	produced, err := j.handler(j.msg)
-	if err == nil {
-		err = cmp.Or(j.ctx.Err(), tx.usable())
-	}
 	// An inner Timeout leaves its context on the message. pgx closes a
 	// connection whose query runs out of time, which is no outage.
-	if err != nil && errors.Is(j.msg.Context().Err(), context.DeadlineExceeded) {
-		return err
+	if late := j.msg.Context().Err(); errors.Is(late, context.DeadlineExceeded) {
+		return cmp.Or(err, late)
+	}
+	if err == nil {
+		err = cmp.Or(j.ctx.Err(), tx.usable())
 	}
 	if err == nil && len(produced) > 0 {
 		err = c.publish(ctx, produced)

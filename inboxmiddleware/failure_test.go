@@ -1,0 +1,162 @@
+package inboxmiddleware_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/inboxmiddleware"
+	"github.com/pgmill/pgmill/internal/delivery"
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/testenv"
+)
+
+func TestAnErrorRollsBackAndReachesTheTransport(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		msg := newMessage("m")
+		delivered := delivery.Begin(t.Context(), msg)
+		msg.SetContext(delivered)
+		err := f.consume(mode, func(msg *message.Message) error { return errors.Join(writeID(msg), pgmill.Permanent(errBoom)) })(msg)
+		assert.ErrorIs(t, err, errBoom)
+		assert.True(t, pgmill.IsPermanent(err))
+		assert.False(t, failure.IsOutage(err))
+		assert.Equal(t, err, delivery.Reason(delivered))
+		f.requireNothingApplied()
+	})
+}
+
+func TestAPanicRollsBackAndGoesOn(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		handle := f.consume(mode, func(msg *message.Message) error {
+			require.NoError(t, writeID(msg))
+			panic("out of stock")
+		})
+		msg := newMessage("m")
+		assert.PanicsWithValue(t, "out of stock", func() { _ = handle(msg) })
+		assert.ErrorContains(t, delivery.Reason(msg.Context()), "out of stock")
+		f.requireNothingApplied()
+	})
+}
+
+func TestASwallowedSQLErrorIsAFailure(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		err := f.consume(mode, func(msg *message.Message) error {
+			assert.Error(t, inTx(msg.Context(), `select 1/0`))
+			return nil
+		})(newMessage("m"))
+		assert.ErrorIs(t, err, inboxmiddleware.ErrTxUnusable)
+		assert.False(t, failure.IsOutage(err))
+		f.requireNothingApplied()
+	})
+}
+
+func TestAHandlerCanCarryOnAfterAnErrorInASavepoint(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, inboxmiddleware.Config{})
+	require.NoError(t, f.consume("pgx", func(msg *message.Message) error {
+		assert.Error(t, pgmill.InTx(msg.Context(), f.pool, func(ctx context.Context, _ pgx.Tx) error { return inTx(ctx, `select 1/0`) }))
+		return writeID(msg)
+	})(newMessage("m")))
+	assert.Equal(t, []string{"m"}, f.effects())
+}
+
+func TestAHandlerCannotEndOrBlockTheTransaction(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, inboxmiddleware.Config{})
+	for name, misuse := range map[string]func(context.Context, pgx.Tx){
+		"commit":          func(ctx context.Context, tx pgx.Tx) { _ = tx.Commit(ctx) },
+		"rollback":        func(ctx context.Context, tx pgx.Tx) { _ = tx.Rollback(ctx) },
+		"rollback as SQL": func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Exec(ctx, `rollback`) },
+		"open rows":       func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Query(ctx, `select 1`) },
+	} {
+		err := f.consume("pgx", func(msg *message.Message) error {
+			defer misuse(msg.Context(), pgmill.Tx(msg.Context()))
+			return writeID(msg)
+		})(newMessage("m"))
+		assert.ErrorIs(t, err, inboxmiddleware.ErrTxUnusable, name)
+		assert.False(t, failure.IsOutage(err), name)
+		f.requireNothingApplied()
+	}
+}
+
+func TestACancelledMessageIsNotCommitted(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		ctx, cancel := context.WithCancel(t.Context())
+		err := f.consume(mode, func(msg *message.Message) error {
+			defer cancel()
+			return writeID(msg)
+		})(message.NewMessageWithContext(ctx, "m", nil))
+		assert.ErrorIs(t, err, context.Canceled)
+		f.requireNothingApplied()
+	})
+}
+
+func (f *fixture) behindProxy(config inboxmiddleware.Config) *testenv.Proxy {
+	proxy, err := testenv.StartProxy(f.url)
+	require.NoError(f.t, err)
+	f.t.Cleanup(func() { assert.NoError(f.t, proxy.Close()) })
+	f.open(proxy.URL(), config)
+	return proxy
+}
+
+func TestALostConnectionIsAnOutage(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		proxy := f.behindProxy(inboxmiddleware.Config{})
+		handle := f.consume(mode, func(msg *message.Message) error {
+			proxy.Cut()
+			if writeID(msg) != nil {
+				return errBoom
+			}
+			return nil
+		})
+		during := handle(newMessage("m"))
+		assert.ErrorIs(t, during, errBoom)
+		assert.True(t, failure.IsOutage(during), "%v", during)
+		concurrently(8, func(int) {
+			before := handle(newMessage("m"))
+			assert.True(t, failure.IsOutage(before), "%v", before)
+		})
+		f.requireNothingApplied()
+	})
+}
+
+func TestALostReplyToTheCommitStillAppliesOnce(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		proxy := f.behindProxy(inboxmiddleware.Config{})
+		handle := f.consume(mode, writeID)
+		proxy.CutAtCommit()
+		err := handle(newMessage("m"))
+		assert.True(t, failure.IsOutage(err), "%v", err)
+		require.NoError(t, handle(newMessage("m")))
+		assert.Equal(t, []string{"m"}, f.effects())
+	})
+}
+
+// pgx closes the connection of a query that runs out of time. Were that an
+// outage, the message would be retried for ever.
+func TestASlowHandlerFailsWhereverTimeoutStands(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		timeout := middleware.Timeout(200 * time.Millisecond)
+		slow := func(msg *message.Message) error {
+			_ = inTx(msg.Context(), `select pg_sleep(60)`)
+			return nil
+		}
+		for _, handle := range []message.NoPublishHandlerFunc{
+			chain(slow, timeout, f.Middleware("outside", f.options(mode)...)),
+			chain(slow, f.Middleware("inside", f.options(mode)...), timeout),
+		} {
+			err := handle(newMessage("m"))
+			assert.Error(t, err)
+			assert.False(t, failure.IsOutage(err), "%v", err)
+		}
+		f.requireNothingApplied()
+	})
+}
