@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/feed"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -54,8 +55,6 @@ type PublisherConfig struct {
 	DisableStartupCheck bool
 }
 
-const maxMessageBytes = 64 << 20
-
 // prepare fills in the defaults and returns the fixed queues, if any.
 func (c *PublisherConfig) prepare() (fixed []pgmq.Queue, err error) {
 	if countTrue(c.Queue != "", len(c.Queues) > 0, c.QueuesFor != nil, c.Topics) > 1 {
@@ -65,11 +64,8 @@ func (c *PublisherConfig) prepare() (fixed []pgmq.Queue, err error) {
 	if !slices.Contains([]UnroutedPolicy{KeepUnrouted, DropUnrouted, RefuseUnrouted}, c.Unrouted) {
 		return nil, failure.Config("Unrouted", "%.40q is not keep, drop or refuse", c.Unrouted)
 	}
-	if err := failure.Default("MaxMessageBytes", &c.MaxMessageBytes, wire.DefaultMaxBytes); err != nil {
+	if err := wire.Limit(&c.MaxMessageBytes); err != nil {
 		return nil, err
-	}
-	if c.MaxMessageBytes > maxMessageBytes {
-		return nil, failure.Config("MaxMessageBytes", "%d is above the most, %d", c.MaxMessageBytes, maxMessageBytes)
 	}
 	if c.Queue != "" {
 		return parseQueues("Queue", []string{c.Queue})
@@ -161,10 +157,7 @@ type SubscriberConfig struct {
 	DisableStartupCheck bool
 }
 
-const (
-	minLease       = 100 * time.Millisecond
-	maxConcurrency = 10_000
-)
+const minUnbindAfter = 100 * time.Millisecond
 
 // prepare fills in the defaults and returns Bindings as pgmq patterns.
 func (c *SubscriberConfig) prepare() (patterns []string, err error) {
@@ -184,7 +177,7 @@ func (c *SubscriberConfig) prepare() (patterns []string, err error) {
 		failure.Default("PollInterval", &c.PollInterval, 0),
 		failure.Default("CloseTimeout", &c.CloseTimeout, 10*time.Second),
 	)
-	switch {
+	switch err = cmp.Or(err, feed.Check(c.Concurrency, c.Lease, c.KeyHeader)); {
 	case err != nil:
 	case c.Queue != "" && c.ConsumerGroup != "":
 		err = failure.Config("Queue, ConsumerGroup", "at most one may be set")
@@ -192,14 +185,8 @@ func (c *SubscriberConfig) prepare() (patterns []string, err error) {
 		err = failure.Config("Bindings", "needs Queue")
 	case c.LongPollTimeout > 0 && c.PollInterval > 0:
 		err = failure.Config("LongPollTimeout, PollInterval", "at most one may be set")
-	case c.Lease < minLease:
-		err = failure.Config("Lease", "%v is below the least, %v", c.Lease, minLease)
-	case c.UnbindAfter < minLease:
-		err = failure.Config("UnbindAfter", "%v is below the least, %v", c.UnbindAfter, minLease)
-	case c.Concurrency > maxConcurrency:
-		err = failure.Config("Concurrency", "%d is above the most, %d", c.Concurrency, maxConcurrency)
-	case !wire.IsText(c.KeyHeader):
-		err = failure.Config("KeyHeader", "%.80q is not valid text", c.KeyHeader)
+	case c.UnbindAfter < minUnbindAfter:
+		err = failure.Config("UnbindAfter", "%v is below the least, %v", c.UnbindAfter, minUnbindAfter)
 	case c.Queue != "":
 		_, err = pgmq.ParseQueue("Queue", c.Queue)
 	}

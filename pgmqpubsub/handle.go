@@ -62,13 +62,14 @@ func (s *subscription) handle(w *feed.Work[claim], deliver func(*message.Message
 	switch {
 	case err == nil:
 		j.Outcome = feed.Done
-		s.recovered()
+		s.outage.Over()
 	case errors.Is(err, errNotHandled) || w.Interrupted():
 		j.Outcome = feed.Released
 	default:
 		j.Outcome, j.Value.failure = feed.Failed, err
 		if failure.IsOutage(err) {
-			s.pause(w, err)
+			// Otherwise the worker would race through the backlog, failing every message.
+			w.Pause = s.outage.Failed(err)
 		}
 	}
 }
@@ -124,27 +125,4 @@ func (s *subscription) isolate(w *feed.Work[claim], j *job) (release func(), err
 		return nil, errNotHandled
 	}
 	return release, nil
-}
-
-// pause slows a worker down while something that its handler needs is away, so
-// that it does not race through the backlog failing every message.
-func (s *subscription) pause(w *feed.Work[claim], err error) {
-	s.outageMu.Lock()
-	s.inOutage.Store(true)
-	timer := time.NewTimer(s.outage.Failed(err))
-	s.outageMu.Unlock()
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-	case <-w.Stopping:
-	}
-}
-
-func (s *subscription) recovered() {
-	if s.inOutage.Load() {
-		s.outageMu.Lock()
-		defer s.outageMu.Unlock()
-		s.inOutage.Store(false)
-		s.outage.Over()
-	}
 }

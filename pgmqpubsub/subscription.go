@@ -30,14 +30,11 @@ type subscription struct {
 	queue    pgmq.Queue
 	patterns []string
 	// topic is set when every message in the queue has it.
-	topic string
-	sql   pgmq.Consumer
-	place *telemetry.Place
-	feed  *feed.Feed[claim]
-
-	outageMu sync.Mutex
-	outage   retry.Outage // Of something that handlers need.
-	inOutage atomic.Bool
+	topic  string
+	sql    pgmq.Consumer
+	place  *telemetry.Place
+	feed   *feed.Feed[claim]
+	outage retry.Outage // Of something that handlers need.
 }
 
 // newSubscription sets up the topic's queue and bindings.

@@ -20,7 +20,8 @@ type Config[T any] struct {
 	Table Table
 	// Fields appends the scan targets for Table.Columns.
 	Fields func(value *T, dest []any) []any
-	// Load finishes reading a claimed row and returns the bytes it occupies.
+	// Load finishes reading a claimed row and returns the bytes it occupies. It
+	// sees the rows of a key in order.
 	Load func(*Job[T]) int
 	// Settle records the jobs' outcomes in one fenced transaction, and reports
 	// whether every Done job matched its row. After an error it is called again.
@@ -80,6 +81,9 @@ type Job[T any] struct {
 	since  time.Time // Of the claim, then of the start.
 	cancel context.CancelCauseFunc
 }
+
+// Key identifies the job's key. A job without one shares it with no other.
+func (j *Job[T]) Key() int64 { return j.row.Key }
 
 type state uint8
 

@@ -100,8 +100,10 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 	if err := f.DB.Send(ctx, b); err != nil {
 		return nil, err
 	}
-	for _, j := range claimed {
-		j.bytes = f.Load(j)
+	for _, row := range rows {
+		if j := claimed[row.ID]; j != nil {
+			j.bytes = f.Load(j)
+		}
 	}
 	return claimed, nil
 }

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/telemetry"
+	"github.com/pgmill/pgmill/internal/txctx"
 )
 
 const (
@@ -29,6 +31,8 @@ type Work[T any] struct {
 	Stopping <-chan struct{}
 	// Abandoned is closed when the worker must return, whatever it waits for.
 	Abandoned <-chan struct{}
+	// Pause may be set to make the worker rest before it takes more.
+	Pause time.Duration
 }
 
 // Interrupted reports whether a failure may be due to a lost lease or a shutdown.
@@ -79,10 +83,12 @@ func (f *Feed[T]) fetched() {
 
 func (f *Feed[T]) serve(ctx context.Context, batch int, work func(*Work[T])) error {
 	abandoned, idle := make(chan struct{}), make(chan struct{})
+	// Jobs get the caller's values, but have their own traces and transactions.
+	base := txctx.With(telemetry.Detach(context.WithoutCancel(ctx)), nil)
 	var workers sync.WaitGroup
 	for range f.Workers {
 		workers.Go(func() {
-			f.worker(context.WithoutCancel(ctx), batch, &Work[T]{Stopping: f.stopping, Abandoned: abandoned}, work)
+			f.worker(base, batch, &Work[T]{Stopping: f.stopping, Abandoned: abandoned}, work)
 		})
 	}
 	go func() {
@@ -122,6 +128,10 @@ func (f *Feed[T]) worker(base context.Context, batch int, w *Work[T], work func(
 		cancel(nil)
 		f.done(w.Jobs)
 		clear(w.Jobs)
+		if w.Pause > 0 {
+			closedWithin(f.stopping, w.Pause)
+			w.Pause = 0
+		}
 	}
 }
 

@@ -33,23 +33,18 @@ const (
 	withTally = headersObject + ` || jsonb_build_object('` + hAttempts + `', $4::text, '` + hSettled + `', $5::text)`
 )
 
-// sizeOf estimates a jsonb value's text without unpacking it, and errs high.
-func sizeOf(column string) string {
-	return `coalesce(pg_column_size(` + column + `)::bigint * case when pg_column_compression(` + column + `) is null then 1 else 100 end, 0)`
-}
-
 // Consumer returns the statements for a queue. An empty keyHeader means no order.
 func (q Queue) Consumer(shape Shape, keyHeader string, archive bool) Consumer {
 	t := feed.Table{
 		Name: q.Table(), ID: "msg_id", Key: "null::text", Pending: "true", Due: "vt", Claims: "read_ct",
 		Holds:   "read_ct > 0 or vt <= enqueued_at",
-		Size:    sizeOf("message") + " + " + sizeOf("headers"),
+		Size:    feed.SizeOf("message") + " + " + feed.SizeOf("headers"),
 		Claim:   "vt = {{until}}, read_ct = read_ct + 1",
 		Extend:  "vt = {{until}}",
 		Columns: storedColumns,
 	}
 	if keyHeader != "" {
-		t.Key = "headers->>" + literal(keyHeader)
+		t.Key = feed.KeyIn(keyHeader)
 	}
 	kept := "msg_id, read_ct, enqueued_at, vt, message"
 	if shape.LastRead {

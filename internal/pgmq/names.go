@@ -110,7 +110,3 @@ func (q Queue) archive() string { return q.table("a_") }
 func (q Queue) table(prefix string) string {
 	return `pgmq."` + prefix + strings.ReplaceAll(strings.ToLower(q.name), `"`, `""`) + `"`
 }
-
-func literal(text string) string {
-	return `E'` + strings.NewReplacer(`\`, `\\`, `'`, `''`).Replace(text) + `'`
-}

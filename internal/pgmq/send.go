@@ -7,9 +7,6 @@ import (
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
-// maxStatement bounds the message bytes in one statement. Postgres refuses 1 GB.
-const maxStatement = 32 << 20
-
 // Statement is SQL with its arguments.
 type Statement struct {
 	SQL  string
@@ -19,15 +16,7 @@ type Statement struct {
 // A message without a delay is due at now(), which is also its enqueued_at. That
 // keeps it apart from a delayed one even if the server's clock steps back.
 func dueSQL(until, wait string) string {
-	return `case when ` + until + ` > 0 then greatest(timestamptz 'epoch' + ` + until + ` * interval '1 microsecond', now())
-		when ` + wait + ` > 0 then clock_timestamp() + ` + wait + ` * interval '1 microsecond' else now() end`
-}
-
-func delayArgs(d wire.Delay) (until, wait int64) {
-	if !d.Until.IsZero() {
-		return d.Until.UnixMicro(), 0
-	}
-	return 0, d.For.Microseconds()
+	return `greatest(` + wire.DueSQL(until, wait) + `, now())`
 }
 
 // Sender builds the statements that add rows to one queue.
@@ -61,7 +50,7 @@ func (s Sender) Append(dst []Statement, rows []Row) []Statement {
 			if untils == nil {
 				untils, waits = make([]int64, len(part)), make([]int64, len(part))
 			}
-			untils[i], waits[i] = delayArgs(r.Delay)
+			untils[i], waits[i] = r.Delay.Args()
 		}
 		if untils == nil {
 			dst = append(dst, Statement{s.many, []any{bodies, headers}})
@@ -75,7 +64,7 @@ func (s Sender) Append(dst []Statement, rows []Row) []Statement {
 // cut splits off the rows for one statement.
 func cut(rows []Row, oneDelay bool) (part, rest []Row) {
 	n := 0
-	for size := 0; n < len(rows) && size < maxStatement && (!oneDelay || rows[n].Delay == rows[0].Delay); n++ {
+	for size := 0; n < len(rows) && size < wire.MaxStatementBytes && (!oneDelay || rows[n].Delay == rows[0].Delay); n++ {
 		size += len(rows[n].Body) + len(rows[n].Headers)
 	}
 	return rows[:n], rows[n:]
@@ -116,7 +105,7 @@ func AppendTopic(dst []Statement, topic string, rows []Row, keep bool) []Stateme
 		var part []Row
 		part, rows = cut(rows, true)
 		bodies, headers := columns(part)
-		until, wait := delayArgs(part[0].Delay)
+		until, wait := part[0].Delay.Args()
 		if args := []any{key, bodies, headers, until, wait}; keep {
 			dst = append(dst, Statement{routeOrKeepSQL, append(args, failure.Storable(topic))})
 		} else {

@@ -3,6 +3,7 @@ package retry
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -45,20 +46,23 @@ const (
 	logEvery      = 30 * time.Second
 )
 
-// Outage paces one loop's retries while what it talks to is down, and keeps the
+// Outage paces retries while something is down, and keeps the
 // log readable: a line at the start, one every 30 s, and one at the end. It is
-// not safe for concurrent use.
+// safe for concurrent use.
 type Outage struct {
 	Logger watermill.LoggerAdapter
 	// What completes the sentence "Cannot ...".
 	What string
 
+	mu            sync.Mutex // Guards the fields below.
 	failures      int
 	since, logged time.Time
 }
 
 // Failed records a failure and returns how long to pause.
 func (o *Outage) Failed(err error) time.Duration {
+	o.mu.Lock()
+	defer o.mu.Unlock()
 	now := time.Now()
 	if o.failures++; o.failures == 1 {
 		o.since = now
@@ -77,6 +81,8 @@ func (o *Outage) Wait(ctx context.Context, err error) bool {
 
 // Over records a success.
 func (o *Outage) Over() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
 	if o.failures > 0 && !o.logged.Before(o.since) {
 		o.Logger.Info("Can "+o.What+" again", watermill.LogFields{"after": time.Since(o.since).Round(time.Millisecond).String()})
 	}

@@ -92,17 +92,20 @@ func (p *Pool) Dedicated(ctx context.Context) (conn *pgx.Conn, hangUp func(), er
 	}, nil
 }
 
-// NewBatch starts a transaction for Send, with settings that end with it.
+// Settings prepares a transaction for pgmill's statements, until it ends.
 //
 // A queue's statistics are nearly always wrong, since it is empty when analysed
 // and full when it matters. So the planner is left nothing but index lookups.
 // tcp_user_timeout frees the locks of a client that stopped reading a result.
+const Settings = `select set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+		set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true),
+		set_config('lock_timeout', '5s', true), set_config('tcp_user_timeout', '10s', true)`
+
+// NewBatch starts a transaction for Send, with the Settings.
 func NewBatch() *pgx.Batch {
 	b := &pgx.Batch{}
 	b.Queue(`begin isolation level read committed`)
-	b.Queue(`select set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-		set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true),
-		set_config('lock_timeout', '5s', true), set_config('tcp_user_timeout', '10s', true)`)
+	b.Queue(Settings)
 	return b
 }
 

@@ -28,6 +28,14 @@ var w3c propagation.TraceContext
 // Traced reports whether ctx is part of a trace.
 func Traced(ctx context.Context) bool { return trace.SpanContextFromContext(ctx).IsValid() }
 
+// Detach returns ctx without its trace.
+func Detach(ctx context.Context) context.Context {
+	if !Traced(ctx) {
+		return ctx
+	}
+	return trace.ContextWithSpanContext(ctx, trace.SpanContext{})
+}
+
 // Inject writes ctx's trace, if any, into metadata.
 func Inject(ctx context.Context, md message.Metadata) { w3c.Inject(ctx, propagation.MapCarrier(md)) }
 

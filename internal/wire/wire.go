@@ -44,6 +44,10 @@ const (
 	DefaultMaxBytes = 16 << 20
 )
 
+// MaxStatementBytes bounds the message bytes in one SQL statement. Postgres
+// refuses 1 GB.
+const MaxStatementBytes = 32 << 20
+
 // ErrTooLarge means that a message is past a size limit.
 var ErrTooLarge = errors.New("pgmill: message is too large")
 
@@ -97,6 +101,15 @@ func CheckSize(msg *message.Message, limit int) error {
 	return nil
 }
 
+// Limit gives a MaxMessageBytes setting its default, and checks it.
+func Limit(setting *int) error {
+	const most = 64 << 20
+	if *setting > most {
+		return failure.Config("MaxMessageBytes", "%d is above the most, %d", *setting, most)
+	}
+	return failure.Default("MaxMessageBytes", setting, DefaultMaxBytes)
+}
+
 // IsJSON reports whether a content type declares JSON.
 func IsJSON(contentType string) bool {
 	media, _, _ := strings.Cut(contentType, ";")
@@ -112,6 +125,21 @@ func IsText(s string) bool { return utf8.ValidString(s) && strings.IndexByte(s, 
 type Delay struct {
 	Until time.Time
 	For   time.Duration
+}
+
+// Args returns the delay as the two bigint arguments of DueSQL.
+func (d Delay) Args() (until, wait int64) {
+	if !d.Until.IsZero() {
+		return d.Until.UnixMicro(), 0
+	}
+	return 0, d.For.Microseconds()
+}
+
+// DueSQL returns the SQL for when a message is due, from the expressions that
+// hold its Delay.Args. It is null for a message without a delay.
+func DueSQL(until, wait string) string {
+	return `case when ` + until + ` > 0 then timestamptz 'epoch' + ` + until + ` * interval '1 microsecond'
+		when ` + wait + ` > 0 then clock_timestamp() + ` + wait + ` * interval '1 microsecond' end`
 }
 
 // ParseDelay reads Watermill's delay metadata. Watermill cuts its time down to

@@ -1,0 +1,151 @@
+package outboxforwarder
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/prune"
+	"github.com/pgmill/pgmill/internal/schema"
+	"github.com/pgmill/pgmill/internal/sidepool"
+	"github.com/pgmill/pgmill/internal/wake"
+)
+
+// Forwarder moves an outbox's rows to their destinations.
+type Forwarder struct {
+	pool         *pgxpool.Pool
+	schema       schema.Schema
+	config       Config
+	logger       watermill.LoggerAdapter
+	destinations []*destination
+	bestEffort   []*destination
+
+	running chan struct{}
+	started atomic.Bool
+
+	closing context.Context
+	stop    context.CancelFunc
+	mu      sync.Mutex     // Orders stop against calls.Add.
+	calls   sync.WaitGroup // Run and ForwardOnce.
+}
+
+// NewForwarder returns a forwarder of the outbox in pool's database, after
+// checking that the schema is migrated. The logger may be nil.
+func NewForwarder(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter) (*Forwarder, error) {
+	if err := config.prepare(); err != nil {
+		return nil, err
+	}
+	s, err := migrated(pool, config.Schema)
+	if err != nil {
+		return nil, err
+	}
+	f := &Forwarder{
+		pool: pool, schema: s, config: config, running: make(chan struct{}),
+		logger: cmp.Or[watermill.LoggerAdapter](logger, watermill.NopLogger{}),
+	}
+	for _, d := range config.Destinations {
+		dest, err := f.newDestination(d)
+		switch {
+		case err != nil:
+			return nil, fmt.Errorf("outboxforwarder: destination %q: %w", d.Name, err)
+		case d.BestEffort:
+			f.bestEffort = append(f.bestEffort, dest)
+		default:
+			f.destinations = append(f.destinations, dest)
+		}
+	}
+	f.closing, f.stop = context.WithCancel(context.Background())
+	return f, nil
+}
+
+// Run forwards until ctx ends or the forwarder is closed, and then returns nil.
+// It outlasts any outage of the database or a destination. It can be called once.
+func (f *Forwarder) Run(ctx context.Context) error {
+	if f.started.Swap(true) {
+		return failure.Config("Forwarder.Run", "was called twice")
+	}
+	return f.with(ctx, func(ctx context.Context, side *sidepool.Pool, lanes []*lane) error {
+		var all sync.WaitGroup
+		defer all.Wait()
+		for _, l := range lanes {
+			watcher := wake.Watch(f.pool, l.sql.table.Name, l.sql.table.ID)
+			all.Go(func() {
+				defer watcher.Close()
+				l.feed.Run(ctx, watcher, f.config.BatchSize, l.work)
+			})
+		}
+		if age := f.config.Retention; age > 0 {
+			all.Go(func() {
+				prune.Loop(ctx, age, f.logger, func(ctx context.Context) (int64, error) { return pruneSent(ctx, side, f.schema, age) })
+			})
+		}
+		close(f.running)
+		return nil
+	})
+}
+
+// Running is closed once Run has started.
+func (f *Forwarder) Running() <-chan struct{} { return f.running }
+
+// ForwardOnce offers each destination one batch of the rows that are due,
+// without waiting for any. It returns how many deliveries succeeded, and the
+// first failure of each destination. It is meant for tests.
+func (f *Forwarder) ForwardOnce(ctx context.Context) (delivered int, err error) {
+	err = f.with(ctx, func(ctx context.Context, _ *sidepool.Pool, lanes []*lane) (err error) {
+		for _, l := range lanes {
+			n, failed := l.once(ctx)
+			delivered, err = delivered+n, errors.Join(err, failed)
+		}
+		return err
+	})
+	return delivered, err
+}
+
+// with sets up a lane for each destination, and takes them down after run.
+func (f *Forwarder) with(ctx context.Context, run func(context.Context, *sidepool.Pool, []*lane) error) error {
+	f.mu.Lock()
+	if f.closing.Err() != nil {
+		f.mu.Unlock()
+		return failure.ErrClosed
+	}
+	f.calls.Add(1)
+	f.mu.Unlock()
+	defer f.calls.Done()
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(f.closing, cancel)()
+	side := sidepool.Open(f.pool)
+	defer side.Close()
+	taps := startTaps(f.bestEffort)
+	defer taps.close()
+
+	lanes := make([]*lane, len(f.destinations))
+	for i, d := range f.destinations {
+		lanes[i] = f.newLane(d, side, taps)
+	}
+	return run(ctx, side, lanes)
+}
+
+// Stats counts the outbox's rows. It is short for [Admin.Stats].
+func (f *Forwarder) Stats(ctx context.Context) (Stats, error) {
+	return (&Admin{f.pool, f.schema}).Stats(ctx)
+}
+
+// Close stops the forwarder and waits for Run to return. Calls in progress get
+// CloseTimeout, and rows that were not delivered stay in the outbox. It leaves
+// the pool and the destinations open, and may be called more than once.
+func (f *Forwarder) Close() error {
+	f.mu.Lock()
+	f.stop()
+	f.mu.Unlock()
+	f.calls.Wait()
+	return nil
+}

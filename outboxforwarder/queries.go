@@ -1,0 +1,110 @@
+package outboxforwarder
+
+import (
+	"encoding/json"
+	"strings"
+
+	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/schema"
+	"github.com/pgmill/pgmill/internal/wire"
+)
+
+const (
+	outboxTable = `{{schema}}.outbox`
+	sentTable   = `{{schema}}.outbox_sent`
+
+	insertOneSQL = `insert into {{schema}}.outbox (topic, headers, payload) values ($1::text, $2::jsonb, $3::bytea)`
+)
+
+var insertManySQL = `insert into {{schema}}.outbox (due_at, topic, headers, payload)
+	select ` + wire.DueSQL("until", "wait") + `, $1::text, headers, payload
+	from unnest($2::jsonb[], $3::bytea[], $4::bigint[], $5::bigint[]) as m (headers, payload, until, wait)`
+
+// laneSQL is the statements of one destination. All but lock take the fence of
+// a feed.Group first.
+type laneSQL struct {
+	table feed.Table
+	// lock is empty unless other destinations share the rows. Taking all of a
+	// transaction's rows first, in order of id, keeps the lanes from deadlocking.
+	lock string
+	// ack returns how many rows matched.
+	ack string
+	// postpone takes the wait in microseconds, and an object to merge into the progress.
+	postpone string
+	// park takes such an object too.
+	park string
+}
+
+// newLaneSQL returns the statements for the destination called name, one of all.
+func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, keep bool) laneSQL {
+	// Every row that a forwarder has touched lists all destinations, so that Admin
+	// can tell without any configuration whether it is finished.
+	fresh, others, everyone := map[string]any{}, map[string]any{}, map[string]any{}
+	for _, other := range all {
+		fresh[other], everyone[other] = struct{}{}, map[string]bool{"done": true}
+		if other != name {
+			others[other] = everyone[other]
+		}
+	}
+	// The names are validated, so they need no escaping.
+	expand := strings.NewReplacer(
+		"{{mine}}", `(progress->'`+name+`')`, "{{name}}", `'`+name+`'`,
+		"{{fresh}}", jsonLiteral(fresh), "{{others}}", jsonLiteral(others), "{{everyone}}", jsonLiteral(everyone),
+		// A row stays while it is parked for a destination that is no longer listed.
+		"{{unparked}}", `not progress @? '$.*.parked'`,
+	).Replace
+	const claims = `coalesce(({{mine}}->>'claims')::int, 0)`
+	merge := func(object string) string {
+		return expand(`progress = jsonb_set(progress, array[{{name}}], {{mine}} || ` + object + `)`)
+	}
+
+	t := feed.Table{
+		Name: s.SQL(outboxTable), ID: "id", Key: feed.KeyIn(keyHeader), Shared: len(all) > 1,
+		// A row that every destination has is left when one is taken off the list.
+		// It is claimed once more, only to be deleted.
+		Pending: expand(`{{mine}}->'done' is null or progress @> {{everyone}} and {{unparked}}`),
+		Due:     expand(`coalesce(({{mine}}->>'due')::timestamptz, due_at, '-infinity')`),
+		Holds:   expand(`{{mine}}->'due' is not null`),
+		Claims:  expand(claims),
+		Size:    `octet_length(payload) + ` + feed.SizeOf("headers"),
+		Claim: expand(`progress = jsonb_set(coalesce({{fresh}} || progress, {{fresh}}), array[{{name}}],
+			coalesce({{mine}}, '{}') || jsonb_build_object('due', {{until}}, 'claims', ` + claims + ` + 1))`),
+		Extend: merge(`jsonb_build_object('due', {{until}})`),
+		Columns: storedColumns + expand(`, created_at,
+			case when {{mine}} ?| array['done', 'failures'] then {{mine}}::text else '' end,
+			coalesce(date_part('epoch', clock_timestamp() - ({{mine}}->>'failed')::timestamptz), 0), `),
+	}
+	// The last column says that this is the first claim of the row by anyone.
+	t.Columns += expand(claims + ` = 1 and progress - {{name}} = {{fresh}} - {{name}}`)
+
+	kept, returning := "", "id"
+	if keep {
+		returning = "*"
+		kept = s.SQL(`, kept as (insert into {{schema}}.outbox_sent (id, created_at, topic, headers, payload)
+			select id, created_at, topic, headers, payload from gone)`)
+	}
+	update := `update ` + t.Name + ` set `
+	q := laneSQL{
+		table: t,
+		// Marking a row done raises its claims too, so that it is acked only once.
+		ack: `with gone as (delete from ` + t.Name + ` where ` + t.Fence() + expand(` and progress @> {{others}} and {{unparked}}`) + `
+				returning ` + returning + `)` + kept + `,
+			marked as (` + update + expand(`progress = jsonb_set(progress, array[{{name}}], jsonb_build_object('done', true, 'claims', $2::int + 1))`) + `
+				where (select count(*) from gone) < cardinality($1::bigint[]) and ` + t.Fence() + ` and id not in (select id from gone)
+				returning 1)
+			select (select count(*) from gone) + (select count(*) from marked)`,
+		postpone: update + merge(`$5::jsonb || jsonb_build_object('due', clock_timestamp() + $4::bigint * interval '1 microsecond')
+			|| case when $5::jsonb ? 'failures' and not {{mine}} ? 'failed' then jsonb_build_object('failed', now()) else '{}' end`) +
+			` where ` + t.Fence(),
+		park: update + merge(`$4::jsonb || jsonb_build_object('due', 'infinity', 'parked', now())`) + ` where ` + t.Fence(),
+	}
+	if t.Shared {
+		q.lock = `select count(*) from (select from ` + t.Name + ` where id = any($1::bigint[]) order by id for update) as locked`
+	}
+	return q
+}
+
+func jsonLiteral(value map[string]any) string {
+	text, _ := json.Marshal(value) // Maps of plain values always marshal.
+	return `'` + string(text) + `'::jsonb`
+}

@@ -1,0 +1,69 @@
+package outboxforwarder
+
+import (
+	"context"
+	"errors"
+	"strconv"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/lease"
+	"github.com/pgmill/pgmill/internal/sidepool"
+	"github.com/pgmill/pgmill/internal/txctx"
+)
+
+// send gives jobs to the destination, and returns their outcome if it took them.
+func (l *lane) send(ctx context.Context, jobs []*job) (feed.Outcome, error) {
+	if l.joins {
+		return feed.Recorded, l.handOver(ctx, jobs)
+	}
+	return feed.Done, l.publishWithin(ctx, jobs[0].Value.topic, messages(jobs))
+}
+
+func messages(jobs []*job) []*message.Message {
+	msgs := make([]*message.Message, len(jobs))
+	for i, j := range jobs {
+		if msgs[i], j.Value.msg = j.Value.msg, nil; msgs[i] == nil {
+			_, msgs[i] = j.Value.message(j.ID, j.Value.created)
+		}
+	}
+	return msgs
+}
+
+// handOver acks the rows and sends their messages in one transaction. The ack
+// comes first: once it has matched, its row locks keep out any other forwarder.
+func (l *lane) handOver(ctx context.Context, jobs []*job) error {
+	ctx, cancel := context.WithTimeout(ctx, l.timeout)
+	defer cancel()
+	var refused error
+	err := txctx.Run(ctx, l.forwarder.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(ctx context.Context, tx pgx.Tx) error {
+		b := &pgx.Batch{}
+		b.Queue(sidepool.Settings)
+		// A process that freezes here must not hold the locks for ever.
+		b.Queue(`select set_config('idle_in_transaction_session_timeout', $1::text, true)`, strconv.FormatInt(l.timeout.Milliseconds(), 10))
+		l.queueLock(b, jobs)
+		acked := l.queueAcks(b, jobs)
+		if err := tx.SendBatch(ctx, b).Close(); err != nil {
+			return err
+		}
+		if *acked != int64(len(jobs)) {
+			return lease.ErrLost
+		}
+		for _, call := range byTopic(jobs) {
+			if err := l.publish(ctx, call[0].Value.topic, messages(call)); err != nil {
+				if !tx.Conn().IsClosed() {
+					refused = err
+				}
+				return err
+			}
+		}
+		return nil
+	})
+	if errors.Is(err, refused) {
+		return err
+	}
+	return failure.Outage(err)
+}

@@ -1,0 +1,115 @@
+package outboxforwarder
+
+import (
+	"context"
+	"encoding/json"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/retry"
+	"github.com/pgmill/pgmill/internal/sidepool"
+	"github.com/pgmill/pgmill/internal/telemetry"
+)
+
+// maxOutageDelay caps the wait of a message whose failures may be an outage.
+const maxOutageDelay = 15 * time.Second
+
+// judge returns the new record of a job that was not delivered.
+func (l *lane) judge(j *job) (r record, park bool) {
+	c := &j.Value
+	if j.Outcome == feed.Released {
+		return record{}, false
+	}
+	r = record{Failures: c.Failures + 1, Attempts: c.Attempts, Error: failure.Text(c.failure)}
+	if c.blamed {
+		r.Attempts++
+		park = failure.IsPermanent(c.failure) || r.Attempts >= l.forwarder.config.MaxAttempts
+	}
+	return r, park
+}
+
+func (l *lane) wait(r record, blamed bool) time.Duration {
+	c := l.forwarder.config
+	switch {
+	case r.Failures == 0:
+		return 0
+	case blamed:
+		return retry.Delay(r.Attempts, c.RetryDelay, c.MaxRetryDelay)
+	}
+	return retry.Delay(r.Failures, c.RetryDelay, min(c.MaxRetryDelay, maxOutageDelay))
+}
+
+func (r record) json() string {
+	text, _ := json.Marshal(r) // Its fields always marshal.
+	return string(text)
+}
+
+// settle records deliveries, failures and hand-backs in one round trip.
+func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error) {
+	type verdict struct {
+		record
+		blamed bool
+	}
+	b := sidepool.NewBatch()
+	l.queueLock(b, jobs)
+	done := make([]*job, 0, len(jobs))
+	postponed := map[verdict][]*job{}
+	parked := map[*job]*int64{}
+	for _, j := range jobs {
+		if j.Outcome == feed.Done {
+			done = append(done, j)
+		} else if r, park := l.judge(j); park {
+			parked[j] = new(int64)
+			b.Queue(l.sql.park, feed.Group[claim]{j}.Args(r.json())...).Exec(sidepool.Affected(parked[j]))
+		} else {
+			v := verdict{r, j.Value.blamed}
+			postponed[v] = append(postponed[v], j)
+		}
+	}
+	acked := l.queueAcks(b, done)
+	for v, alike := range postponed {
+		for _, g := range feed.Groups(alike) {
+			b.Queue(l.sql.postpone, g.Args(l.wait(v.record, v.blamed).Microseconds(), v.json())...)
+		}
+	}
+	if err := l.side.Send(ctx, b); err != nil {
+		return false, err
+	}
+
+	for _, j := range jobs {
+		if j.Outcome != feed.Failed {
+			continue
+		}
+		if rows := parked[j]; rows == nil {
+			l.place.Retried(ctx)
+		} else if *rows > 0 {
+			l.place.SetAside(ctx, telemetry.Parked, 1)
+			l.logger.Error("Message is now parked, and holds back its key", j.Value.failure, watermill.LogFields{"message_uuid": j.Value.id, "id": j.ID})
+		}
+	}
+	return *acked == int64(len(done)), nil
+}
+
+func (l *lane) queueLock(b *pgx.Batch, jobs []*job) {
+	if l.sql.lock != "" {
+		b.Queue(l.sql.lock, feed.Group[claim](jobs).Args()[0])
+	}
+}
+
+// queueAcks returns where the number of rows that matched will be.
+func (l *lane) queueAcks(b *pgx.Batch, jobs []*job) *int64 {
+	var total int64
+	for _, g := range feed.Groups(jobs) {
+		b.Queue(l.sql.ack, g.Args()...).QueryRow(func(row pgx.Row) error {
+			var n int64
+			err := row.Scan(&n)
+			total += n
+			return err
+		})
+	}
+	return &total
+}
