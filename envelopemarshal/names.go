@@ -34,7 +34,7 @@ func derive(module, typeName string) (name string, version int, err error) {
 	if match := versionSuffix.FindStringSubmatch(typeName); match != nil {
 		typeName = match[1]
 		if version, err = strconv.Atoi(match[2]); err != nil || match[2][0] == '0' {
-			return "", 0, fmt.Errorf("V%s is not a version; they run V1, V2 and so on", match[2])
+			return "", 0, fmt.Errorf("the suffix V%s is not a version; they run V1, V2 and so on", match[2])
 		}
 	}
 	return kebab(module) + "." + kebab(typeName), version, nil

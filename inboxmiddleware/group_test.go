@@ -47,7 +47,7 @@ func together(f *fixture, handler message.NoPublishHandlerFunc, messages ...*mes
 		return errBoom
 	}, middleware.Recoverer, f.Middleware("test", inboxmiddleware.Grouped()))
 	blocker := start(func() error { return handle(newMessage("blocker")) })
-	f.t.Cleanup(func() { receive(f.t, blocker) })
+	f.t.Cleanup(func() { assert.ErrorIs(f.t, receive(f.t, blocker), errBoom) })
 	receive(f.t, busy)
 
 	for _, msg := range messages {
