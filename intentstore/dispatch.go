@@ -1,0 +1,105 @@
+package intentstore
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/gather"
+	"github.com/pgmill/pgmill/internal/txctx"
+	"github.com/pgmill/pgmill/internal/wire"
+)
+
+const (
+	// One lane makes the largest batches, and leaves side connections for the rest.
+	dispatchLanes = 1
+	dispatchBytes = 4 << 20
+
+	heavyHeader = "intentHeavy"
+)
+
+// MarkHeavy declares a command long-running. It will run outside its aggregate's
+// order, in a lane that light commands do not wait for.
+func MarkHeavy(msg *message.Message) { msg.Metadata.Set(heavyHeader, "true") }
+
+// Publish dispatches commands, and returns once they are recorded. A command
+// whose context carries a transaction is recorded in it, and runs if and when
+// that commits. If any command is refused, none is recorded.
+func (r *Runner) Publish(topic string, messages ...*message.Message) error {
+	if r.ctx.Err() != nil && !slices.ContainsFunc(messages, inTransaction) {
+		return failure.ErrClosed
+	}
+	commands := make([]Command, len(messages))
+	for i, msg := range messages {
+		var err error
+		if commands[i], err = r.command(topic, msg); err != nil {
+			return err
+		}
+		if !txctx.Same(txctx.From(msg.Context()), txctx.From(messages[0].Context())) {
+			return failure.Config("messages", "those of one call must share a transaction, or have none")
+		}
+	}
+	if len(messages) == 0 {
+		return nil
+	}
+	ctx := messages[0].Context()
+	op := r.place(topic).Send(ctx, len(commands))
+	err := r.record(ctx, commands)
+	op.End(ctx, err)
+	return err
+}
+
+// inTransaction holds for a dispatch that needs nothing of the runner's, and
+// that a handler may therefore make while the runner closes.
+func inTransaction(msg *message.Message) bool { return msg != nil && txctx.From(msg.Context()) != nil }
+
+func (r *Runner) command(topic string, msg *message.Message) (Command, error) {
+	if msg == nil {
+		return Command{}, failure.Config("messages", "one is nil")
+	}
+	if err := wire.CheckSize(msg, r.config.MaxMessageBytes); err != nil {
+		return Command{}, err
+	}
+	if msg.Metadata[wire.DelayedUntil] != "" || msg.Metadata[wire.DelayedFor] != "" {
+		return Command{}, failure.Permanent(failure.Config("delay", "an intent runs at once; publish a delayed message whose handler dispatches the command"))
+	}
+	id := wire.ID(msg)
+	c := Command{
+		ID: id, Topic: topic, Payload: msg.Payload, Metadata: maps.Clone(wire.Outgoing(msg, id)),
+		AggregateID: msg.Metadata[r.config.KeyHeader],
+		Heavy:       msg.Metadata[heavyHeader] == "true" || slices.Contains(r.config.HeavyTopics, topic),
+	}
+	// A handler that copies its metadata must not make the next command heavy.
+	delete(c.Metadata, heavyHeader)
+	return c, c.check()
+}
+
+func (r *Runner) record(ctx context.Context, commands []Command) error {
+	if txctx.From(ctx) != nil {
+		return r.store.Record(ctx, commands...)
+	}
+	weight := 0
+	for _, c := range commands {
+		weight += len(c.Payload) + 1024
+	}
+	return r.dispatches.Do(ctx, commands, weight)
+}
+
+// recordTogether commits concurrent dispatches as one.
+func (r *Runner) recordTogether(ctx context.Context, calls []*gather.Call[[]Command]) {
+	var commands []Command
+	for _, call := range calls {
+		commands = append(commands, call.Item...)
+	}
+	err := r.store.Record(ctx, commands...)
+	// A statement that Postgres refused may be the fault of one caller.
+	alone := len(calls) > 1 && failure.Code(err) != "" && !failure.IsOutage(err)
+	for _, call := range calls {
+		if call.Err = err; alone {
+			call.Err = r.store.Record(ctx, call.Item...)
+		}
+	}
+}

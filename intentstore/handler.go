@@ -1,0 +1,117 @@
+package intentstore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+
+	"github.com/ThreeDotsLabs/watermill/components/cqrs"
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/txctx"
+	"github.com/pgmill/pgmill/internal/wire"
+)
+
+var (
+	errNoHandler = errors.New("no handler has wanted this command")
+	errNoSign    = failure.Permanent(failure.Config("handler", "it acked a named command with no sign of handling it; "+
+		"use Runner.CommandMiddleware for a cqrs.CommandProcessor, or call intentstore.Handled in any other handler"))
+)
+
+// Handled says that the handler with this context has dealt with its command.
+//
+// A cqrs.CommandProcessor acks a command that it does not know, and middleware
+// cannot tell its handlers from others. So a command with a "name" header
+// completes only on a sign that it was handled: a processor accepted it, or the
+// handler asked for its transaction, returned messages, or called Handled.
+// Without one, [Runner.Middleware] keeps the intent.
+func Handled(ctx context.Context) { txctx.From(ctx) }
+
+// witness is a context that notices when its transaction is asked for.
+type witness struct {
+	context.Context
+	asked atomic.Bool
+}
+
+func (w *witness) Value(key any) any {
+	value := w.Context.Value(key)
+	if _, isTx := value.(*txctx.Tx); isTx {
+		w.asked.Store(true)
+	}
+	return value
+}
+
+// maxKinds bounds what a handler remembers.
+const maxKinds = 4096
+
+type kind struct{ name, version string }
+
+func kindOf(msg *message.Message) kind {
+	return kind{msg.Metadata[wire.Name], msg.Metadata[wire.Version]}
+}
+
+// A handler is a router's handler under the runner's middleware.
+type handler struct {
+	next message.HandlerFunc
+	// selective is set for a handler that acks the commands it does not know.
+	selective bool
+
+	mu    sync.Mutex
+	wants map[kind]bool
+}
+
+// declines reports whether the handler is known to ignore commands like msg. It
+// must then leave the hand-over alone, for another handler may have a copy.
+func (h *handler) declines(msg *message.Message) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	wanted, known := h.wants[kindOf(msg)]
+	return known && !wanted
+}
+
+func (h *handler) learn(k kind, wanted bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.wants == nil {
+		h.wants = map[kind]bool{}
+	}
+	if k.name != "" && len(h.wants) < maxKinds {
+		h.wants[k] = h.wants[k] || wanted
+	}
+}
+
+// call runs the handler under ctx, and turns a panic or an ignored command into an error.
+func (h *handler) call(ctx context.Context, msg *message.Message) (produced []*message.Message, err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = fmt.Errorf("panic: %v\n%s", value, debug.Stack())
+		}
+	}()
+	k := kindOf(msg)
+	w := &witness{Context: ctx}
+	msg.SetContext(w)
+	if produced, err = h.next(msg); err != nil {
+		return nil, err
+	}
+	select {
+	case <-msg.Nacked():
+		return nil, errors.New("the handler nacked the command")
+	default:
+	}
+	// A processor puts the message in its context once it has recognised the name.
+	handled := w.asked.Load() || len(produced) > 0 || cqrs.OriginalMessageFromCtx(msg.Context()) == msg
+	if h.selective {
+		h.learn(k, handled)
+	}
+	switch {
+	case !handled && h.selective:
+		return nil, errNoHandler
+	case !handled && k.name != "":
+		return nil, errNoSign
+	}
+	return produced, nil
+}

@@ -1,0 +1,94 @@
+package intentstore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/delivery"
+	"github.com/pgmill/pgmill/internal/failure"
+)
+
+// maxWaitingHeavy is how many heavy commands from a transport may wait for a
+// slot. Any more are left in the store, and resumed after the grace.
+const maxWaitingHeavy = 256
+
+// Middleware runs a router's handler for a command: once for each claim, in a
+// transaction that pgmill.Tx returns and that also completes the intent. A late
+// or repeated hand-over is acked without running the handler. So is a failure,
+// once recorded, because it is the runner that retries. A message that is not a
+// hand-over goes to the handler untouched.
+//
+// Add it after all other middleware, so that it is next to the handler. For the
+// handlers of a cqrs.CommandProcessor use [Runner.CommandMiddleware]. See
+// [Handled] for commands that have a name.
+func (r *Runner) Middleware(next message.HandlerFunc) message.HandlerFunc {
+	return r.wrap(&handler{next: next})
+}
+
+// CommandMiddleware is [Runner.Middleware] for a cqrs.CommandProcessor, whose
+// handlers ack the commands that they do not know. Such a command is not
+// completed but handed over again, for another handler. One that no handler has
+// wanted after about five minutes is kept.
+func (r *Runner) CommandMiddleware(next message.HandlerFunc) message.HandlerFunc {
+	return r.wrap(&handler{next: next, selective: true})
+}
+
+func (r *Runner) wrap(h *handler) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		if o, _ := msg.Context().Value(offerKey{r}).(*offer); o != nil && o.ID == msg.UUID {
+			if !o.entered.Swap(true) {
+				// The sender is told even if the handler ends its goroutine.
+				var err error
+				defer func() { o.result <- err }()
+				if err = errNoHandler; !h.declines(msg) {
+					err = r.attempt(o.job, h, msg)
+				}
+			}
+			return nil, nil
+		}
+		t, ours, err := r.readTicket(msg)
+		switch {
+		case err != nil:
+			err = failure.Permanent(fmt.Errorf("intentstore: unreadable %s header: %w", ticketHeader, err))
+		case !ours:
+			return h.next(msg)
+		default:
+			err = r.receive(t, h, msg)
+		}
+		delivery.Report(msg.Context(), err)
+		return nil, err
+	}
+}
+
+// receive handles a hand-over that came over a transport. An error means that it
+// was not taken over, and asks for its redelivery.
+func (r *Runner) receive(t ticket, h *handler, msg *message.Message) error {
+	if !r.enter() {
+		return failure.Outage(failure.ErrClosed)
+	}
+	defer r.work.Done()
+	switch {
+	case h.declines(msg):
+		r.postpone(outcome{cause: errNoHandler, pass: true}, t.HandOver)
+	case !t.heavy:
+		j := r.hold(t, time.Now())
+		defer r.drop(j)
+		return failure.Outage(r.attempt(j, h, msg))
+	case r.heavy.waiting() < maxWaitingHeavy:
+		// The ack frees the transport for light commands. The intent is durable without it.
+		j := r.hold(t, time.Now())
+		detached := newMessage(context.WithoutCancel(msg.Context()), msg.UUID, msg.Payload, msg.Metadata)
+		r.enqueue(j, func() {
+			if err := r.attempt(j, h, detached); errors.Is(context.Cause(j.ctx), failure.ErrClosed) {
+				r.postpone(outcome{}, t.HandOver)
+			} else if err != nil {
+				r.postpone(outcome{cause: err, delay: r.config.RetryDelay}, t.HandOver)
+			}
+		})
+	}
+	return nil
+}

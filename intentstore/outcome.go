@@ -1,0 +1,85 @@
+package intentstore
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/retry"
+	"github.com/pgmill/pgmill/internal/telemetry"
+)
+
+// A conflict is usually over by the time it is noticed, so it is retried soon.
+const (
+	conflictDelay    = 10 * time.Millisecond
+	maxConflictDelay = time.Second
+)
+
+const (
+	serializationFailure = "40001"
+	deadlockDetected     = "40P01"
+)
+
+// judge decides what the error of an attempt costs. ctx is the handler's, and
+// cut says whether its connection has closed.
+func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) outcome {
+	code := failure.Code(err)
+	// pgx closes a connection whose context ends, which is not an outage.
+	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
+	interrupted := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+	switch {
+	case errors.Is(err, errNoHandler):
+		return outcome{cause: err, giveBack: true, pass: true}
+	case errors.Is(ctx.Err(), context.Canceled), r.ctx.Err() != nil && errors.Is(err, failure.ErrClosed):
+		return outcome{giveBack: true}
+	case failure.IsPermanent(err):
+		return outcome{cause: err, keep: true}
+	case errors.Is(err, ErrConflict), code == serializationFailure, code == deadlockDetected:
+		return outcome{
+			cause: err, giveBack: true, conflict: true, keep: p.Conflicts+1 >= r.config.MaxConflicts,
+			delay: retry.Delay(p.Conflicts+1, conflictDelay, min(maxConflictDelay, r.config.MaxRetryDelay)),
+		}
+	case !timedOut && (failure.IsOutage(err) || cut && code == "" && !interrupted):
+		return outcome{cause: err, giveBack: true, delay: r.config.RetryDelay}
+	}
+	return r.failed(err, p.Attempts)
+}
+
+// failed is the outcome of an attempt that counts.
+func (r *Runner) failed(err error, attempts int) outcome {
+	return outcome{
+		cause: err, keep: attempts >= r.config.MaxAttempts || failure.IsPermanent(err),
+		delay: retry.Delay(attempts, r.config.RetryDelay, r.config.MaxRetryDelay),
+	}
+}
+
+// settle records an outcome, and reports it.
+func (r *Runner) settle(t ticket, o outcome) {
+	recorded := r.persist(func(ctx context.Context) error { return r.store.end(ctx, t.HandOver, o) })
+	// A commit whose reply was lost may have ended the turn as well.
+	r.resumer.free(t.aggregate)
+	switch {
+	case !recorded:
+		r.logger.Info("Dropped the outcome of a hand-over that is over", t.fields())
+	case o.keep:
+		r.reportKept(t, o.cause)
+	case o.conflict, o.pass:
+		r.place(t.topic).Retried(r.ctx)
+		r.logger.Debug("Command will be handed over again", t.fields().Add(watermill.LogFields{"reason": o.cause}))
+	case o.cause != nil:
+		r.place(t.topic).Retried(r.ctx)
+		r.logger.Error("Command failed and will be retried", o.cause, t.fields())
+	}
+}
+
+func (r *Runner) reportKept(t ticket, cause error) {
+	r.place(t.topic).SetAside(r.ctx, telemetry.Kept, 1)
+	r.logger.Error("Intent is kept for an operator", cause, t.fields())
+}
+
+func (t ticket) fields() watermill.LogFields {
+	return watermill.LogFields{"message_uuid": t.ID, "topic": t.topic}
+}

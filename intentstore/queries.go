@@ -1,0 +1,107 @@
+package intentstore
+
+// Parts of queries, all about a row of intents called i.
+const (
+	lastHandOver = `greatest(i.handed_over_at, (select r.renewed_at from {{schema}}.intent_renewals r where r.id = i.id))`
+	// Stamps are compared, so one must move on even if the clock has not.
+	nextStamp = `greatest(clock_timestamp(), ` + lastHandOver + ` + interval '1 millisecond')`
+	isOpen    = `i.state in ('pending', 'handed_over', 'running')`
+	stateName = `case when i.due_at is null and i.state in ('pending', 'retrying') then 'queued' else i.state end`
+
+	intentColumns = `i.id, i.topic, i.payload, i.metadata::text, coalesce(i.aggregate_id, ''), i.heavy, i.recorded_at,
+		` + stateName + `, i.attempts, i.conflicts, i.claimed_at, ` + lastHandOver + `, coalesce(i.last_failure, ''), i.kept_at`
+)
+
+// A command that follows another of its aggregate in one statement starts out
+// queued. One that follows a row already there cannot: that row may complete,
+// and look for its successor, before this one has committed.
+const recordSQL = `
+	insert into {{schema}}.intents (id, topic, payload, metadata, aggregate_id, heavy, recorded_at, due_at)
+	select id, topic, coalesce(payload, ''), metadata::jsonb, nullif(aggregate_id, ''), heavy,
+		coalesce(began::timestamptz, clock_timestamp()), case when not follows then clock_timestamp() end
+	from unnest($1::text[], $2::text[], $3::bytea[], $4::text[], $5::text[], $6::boolean[], $7::text[], $8::boolean[])
+		as c (id, topic, payload, metadata, aggregate_id, heavy, began, follows)
+	on conflict (id) do nothing`
+
+const dueSQL = `
+	select ` + intentColumns + ` from {{schema}}.intents i
+	where i.kept_at is null and greatest(i.recorded_at, ` + lastHandOver + `) <= now() - make_interval(secs => $1::float8)
+	order by i.recorded_at, i.id limit $2::bigint`
+
+// Locking in order first keeps two batches from deadlocking, and lets claimSQL
+// compare with what the winner wrote.
+const lockSQL = `select 1 from {{schema}}.intents where id = any ($1::text[]) order by id for update`
+
+const claimSQL = `
+	update {{schema}}.intents i
+	set (claimed_at, handed_over_at) = (select stamp, stamp from (select ` + nextStamp + ` as stamp offset 0) s),
+		state = 'handed_over', attempts = i.attempts + 1
+	from unnest($1::text[], $2::text[]) as c (id, expected)
+	where i.id = c.id and i.kept_at is null and ` + lastHandOver + ` is not distinct from c.expected::timestamptz
+	returning i.id, i.claimed_at`
+
+const takeOverSQL = `select attempt, conflict_count, waited from {{schema}}.take_over_intent($1::text, $2::text::timestamptz)`
+
+const renewSQL = `
+	insert into {{schema}}.intent_renewals (id, renewed_at)
+	select distinct on (i.id) i.id, ` + nextStamp + `
+	from unnest($1::text[], $2::text[]) as h (id, stamp)
+	join {{schema}}.intents i on i.id = h.id and i.claimed_at is not distinct from h.stamp::timestamptz and ` + isOpen + `
+	order by i.id
+	on conflict (id) do update set renewed_at = excluded.renewed_at
+	returning id, (select i.claimed_at from {{schema}}.intents i where i.id = intent_renewals.id)`
+
+const forgetRenewalsSQL = `
+	delete from {{schema}}.intent_renewals where id = any (array(
+		select r.id from {{schema}}.intent_renewals r
+		where (select true from {{schema}}.intents i where i.id = r.id) is null
+		for update skip locked))`
+
+const completeSQL = `
+	delete from {{schema}}.intents i
+	where i.id = $1::text and i.claimed_at is not distinct from $2::text::timestamptz and ` + isOpen
+
+// passDelay grows slowly at first, while handlers that share a queue each get
+// their chance, and adds up to about five minutes at maxPasses.
+const passDelay = `(i.passes + 1) ^ 2 * interval '1 millisecond'`
+
+const endSQL = `
+	update {{schema}}.intents i
+	set state = case when o.keep then 'kept' else 'retrying' end,
+		attempts = greatest(i.attempts - o.give_back::int, 0),
+		conflicts = i.conflicts + o.conflict::int,
+		passes = case when o.pass then i.passes + 1 else 0 end,
+		last_failure = coalesce(o.failure, i.last_failure),
+		kept_at = case when o.keep then now() end,
+		has_turn = i.has_turn and not o.keep,
+		due_at = case when o.pass then now() + ` + passDelay + ` when not o.keep then now() + make_interval(secs => o.delay) end
+	from (values ($3::text, $4::boolean, $5::boolean, $6::boolean, $7::boolean, $8::float8))
+		as o (failure, give_back, conflict, pass, keep, delay)
+	where i.id = $1::text and i.claimed_at is not distinct from $2::text::timestamptz
+		and (` + isOpen + ` or o.keep and o.failure is null and i.state = 'retrying')`
+
+// The stamp stays, so a copy of the hand-over that is under way can still be taken over.
+const postponeSQL = `
+	update {{schema}}.intents i
+	set state = 'pending', passes = i.passes + $4::boolean::int, last_failure = coalesce($3::text, i.last_failure),
+		due_at = now() + case when $4::boolean then ` + passDelay + ` else make_interval(secs => $5::float8) end
+	where i.id = $1::text and i.claimed_at = $2::text::timestamptz and i.state = 'handed_over'`
+
+const matchesFilter = `
+	($1::text = '' or ` + stateName + ` = $1::text) and ($2::text = '' or i.topic = $2::text)
+	and ($3::text = '' or i.aggregate_id = $3::text) and ($4::text[] is null or i.id = any ($4::text[]))`
+
+const listSQL = `select ` + intentColumns + ` from {{schema}}.intents i where ` + matchesFilter + `
+	order by i.recorded_at, i.id limit $5::bigint offset $6::bigint`
+
+const countSQL = `
+	select ` + stateName + `, count(*), extract(epoch from now() - min(i.recorded_at))::float8
+	from {{schema}}.intents i where ` + matchesFilter + ` group by 1`
+
+const returnSQL = `
+	update {{schema}}.intents i
+	set (claimed_at, handed_over_at) = (select stamp, stamp from (select ` + nextStamp + ` as stamp offset 0) s),
+		state = 'retrying', attempts = 0, conflicts = 0, passes = 0, kept_at = null, due_at = now()
+	where i.kept_at is not null and ` + matchesFilter
+
+const discardSQL = `delete from {{schema}}.intents i where i.kept_at is not null and ` + matchesFilter
