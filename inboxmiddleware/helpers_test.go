@@ -35,7 +35,11 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T, config inboxmiddleware.Config) *fixture {
-	f := &fixture{t: t, url: testenv.BareURL(t)}
+	return newFixtureAt(t, testenv.BareURL(t), config)
+}
+
+func newFixtureAt(t *testing.T, url string, config inboxmiddleware.Config) *fixture {
+	f := &fixture{t: t, url: url}
 	f.observer = testenv.Connect(t, f.url)
 	require.NoError(t, pgmill.Migrate(t.Context(), f.observer, config.Schema))
 	f.exec(`create table effects (seq serial, what text not null, tx xid8 not null default pg_current_xact_id())`)

@@ -2,7 +2,6 @@ package inboxmiddleware
 
 import (
 	"cmp"
-	"errors"
 	"sync"
 	"sync/atomic"
 
@@ -21,19 +20,28 @@ var _ message.Publisher = (*Receiver)(nil)
 // road with no queue. A name that no handler wants is skipped.
 //
 // Keys are handled side by side. Each goes in the order given and stops at its
-// first failure. Publishing the batch again runs only what has not committed.
+// first failure. The error tells the forwarder how each message fared.
 func (r *Receiver) Publish(topic string, messages ...*message.Message) error {
-	for _, msg := range messages {
-		if txctx.From(msg.Context()) != nil {
-			return failure.Config("Receiver.Publish", "the message's context has a transaction, and handlers would commit before it does; publish to an outbox that is forwarded to the Receiver")
-		}
+	if len(messages) == 0 {
+		return nil
+	}
+	if _, tx, err := txctx.OfMessages(messages); err != nil {
+		return err
+	} else if tx != nil {
+		return failure.Config("Receiver.Publish", "the message's context has a transaction, and handlers would commit before it does; publish to an outbox that is forwarded to the Receiver")
 	}
 	lanes := r.byKey(messages)
-	errs := make([]error, len(lanes))
+	results := make(failure.Each, len(messages))
 	var taken atomic.Int64
 	work := func() {
-		for i := int(taken.Add(1)) - 1; i < len(lanes); i = int(taken.Add(1)) - 1 {
-			errs[i] = r.publishInOrder(topic, lanes[i])
+		for next := taken.Add(1); next <= int64(len(lanes)); next = taken.Add(1) {
+			failed := false
+			for _, i := range lanes[next-1] {
+				if results[i] = failure.ErrSkipped; !failed {
+					results[i] = r.publish(topic, messages[i])
+					failed = results[i] != nil
+				}
+			}
 		}
 	}
 	var workers sync.WaitGroup
@@ -42,36 +50,35 @@ func (r *Receiver) Publish(topic string, messages ...*message.Message) error {
 	}
 	work()
 	workers.Wait()
-	return errors.Join(errs...)
+	return results.Err()
 }
 
-// byKey splits messages into lanes. One without a key gets a lane of its own.
-func (r *Receiver) byKey(messages []*message.Message) [][]*message.Message {
-	lanes := make([][]*message.Message, 0, len(messages))
+// byKey returns the messages' indexes in lanes. One without a key has its own.
+func (r *Receiver) byKey(messages []*message.Message) [][]int {
+	lanes := make([][]int, 0, len(messages))
 	laneOf := make(map[string]int, len(messages))
 	for i, msg := range messages {
 		key := msg.Metadata[r.config.KeyHeader]
 		if lane, ok := laneOf[key]; ok && key != "" {
-			lanes[lane] = append(lanes[lane], msg)
+			lanes[lane] = append(lanes[lane], i)
 		} else {
 			laneOf[key] = len(lanes)
-			lanes = append(lanes, messages[i:i+1:i+1])
+			lanes = append(lanes, []int{i})
 		}
 	}
 	return lanes
 }
 
-func (r *Receiver) publishInOrder(topic string, lane []*message.Message) error {
-	for _, published := range lane {
-		// The caller may be giving the same message to other publishers.
-		msg := published.Copy()
-		msg.SetContext(delivery.Begin(published.Context(), msg))
-		name := cmp.Or(msg.Metadata[wire.Name], topic)
-		if err := r.offer(msg, name, r.routesOf(name)); err != nil {
-			return err
-		}
+func (r *Receiver) publish(topic string, published *message.Message) error {
+	// A message that the batch had no time left for has not failed.
+	if err := published.Context().Err(); err != nil {
+		return failure.Outage(err)
 	}
-	return nil
+	// The caller may be giving the same message to other publishers.
+	msg := published.Copy()
+	msg.SetContext(delivery.Begin(published.Context(), msg))
+	name := cmp.Or(msg.Metadata[wire.Name], topic)
+	return r.offer(msg, name, r.routesOf(name))
 }
 
 // Close does nothing: a Receiver holds nothing but its callers' inboxes.
