@@ -27,6 +27,10 @@ const commitAttemptSQL = `select {{schema}}.complete_intent(convert_from(decode(
 // staleCode is the SQLSTATE with which complete_intent refuses.
 const staleCode = "PMI01"
 
+// handling takes the place of an offer in a handler's context, so that a second
+// layer of the middleware lets the command through. It is the intent's id.
+type handling string
+
 // progress is an intent's bookkeeping as a take-over finds it.
 type progress struct {
 	Attempts, Conflicts int
@@ -36,7 +40,7 @@ type progress struct {
 // attempt runs a hand-over and records its outcome. It returns an error only if
 // the hand-over was left untouched.
 func (r *Runner) attempt(j *job, h *handler, original *message.Message) error {
-	ctx, cancel := context.WithCancelCause(original.Context())
+	ctx, cancel := context.WithCancelCause(context.WithValue(original.Context(), offerKey{r}, handling(j.ID)))
 	defer cancel(nil)
 	defer context.AfterFunc(j.ctx, func() { cancel(context.Cause(j.ctx)) })()
 	if err := j.ctx.Err(); err != nil {

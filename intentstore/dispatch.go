@@ -67,6 +67,9 @@ func (r *Runner) command(topic string, msg *message.Message) (Command, error) {
 		return Command{}, failure.Permanent(failure.Config("delay", "an intent runs at once; publish a delayed message whose handler dispatches the command"))
 	}
 	id := wire.ID(msg)
+	if msg.Context().Value(offerKey{r}) == handling(id) {
+		return Command{}, failure.Permanent(failure.Config("UUID", "%.64q is that of the command being handled, and would complete with it; use a new one", id))
+	}
 	c := Command{
 		ID: id, Topic: topic, Payload: msg.Payload, Metadata: maps.Clone(wire.Outgoing(msg, id)),
 		AggregateID: msg.Metadata[r.config.KeyHeader],

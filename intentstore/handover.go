@@ -80,7 +80,7 @@ func (s *Store) Complete(ctx context.Context, h HandOver) error {
 type outcome struct {
 	cause              error // Nil leaves the last failure as it is.
 	giveBack, conflict bool
-	pass               bool // No handler wanted the command.
+	pass               bool // No handler wanted the command, or its connection was lost.
 	keep               bool
 	delay              time.Duration // Until the next hand-over, unless pass or keep is set.
 }

@@ -42,7 +42,11 @@ func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) out
 			cause: err, giveBack: true, conflict: true, keep: p.Conflicts+1 >= r.config.MaxConflicts,
 			delay: retry.Delay(p.Conflicts+1, conflictDelay, min(maxConflictDelay, r.config.MaxRetryDelay)),
 		}
-	case !timedOut && (failure.IsOutage(err) || cut && code == "" && !interrupted):
+	case timedOut:
+	case cut && !interrupted && (code == "" || failure.IsOutage(err)):
+		// An outage cuts an attempt once. A command that does so every time must meet a bound.
+		return outcome{cause: err, giveBack: true, pass: true}
+	case failure.IsOutage(err) && !cut:
 		return outcome{cause: err, giveBack: true, delay: r.config.RetryDelay}
 	}
 	return r.failed(err, p.Attempts)
@@ -66,7 +70,7 @@ func (r *Runner) settle(t ticket, o outcome) {
 		r.logger.Info("Dropped the outcome of a hand-over that is over", t.fields())
 	case o.keep:
 		r.reportKept(t, o.cause)
-	case o.conflict, o.pass:
+	case o.conflict, errors.Is(o.cause, errNoHandler):
 		r.place(t.topic).Retried(r.ctx)
 		r.logger.Debug("Command will be handed over again", t.fields().Add(watermill.LogFields{"reason": o.cause}))
 	case o.cause != nil:

@@ -2,7 +2,7 @@ package intentstore
 
 // Parts of queries, all about a row of intents called i.
 const (
-	lastHandOver = `greatest(i.handed_over_at, (select r.renewed_at from {{schema}}.intent_renewals r where r.id = i.id))`
+	lastHandOver = `greatest(i.handed_over_at, (select r.renewed_at from {{schema}}.intent_renewals r where r.id = i.id and r.seq = i.seq))`
 	// Stamps are compared, so one must move on even if the clock has not.
 	nextStamp = `greatest(clock_timestamp(), ` + lastHandOver + ` + interval '1 millisecond')`
 	isOpen    = `i.state in ('pending', 'handed_over', 'running')`
@@ -43,12 +43,12 @@ const claimSQL = `
 const takeOverSQL = `select attempt, conflict_count, waited from {{schema}}.take_over_intent($1::text, $2::text::timestamptz)`
 
 const renewSQL = `
-	insert into {{schema}}.intent_renewals (id, renewed_at)
-	select distinct on (i.id) i.id, ` + nextStamp + `
+	insert into {{schema}}.intent_renewals (id, seq, renewed_at)
+	select distinct on (i.id) i.id, i.seq, ` + nextStamp + `
 	from unnest($1::text[], $2::text[]) as h (id, stamp)
 	join {{schema}}.intents i on i.id = h.id and i.claimed_at is not distinct from h.stamp::timestamptz and ` + isOpen + `
 	order by i.id
-	on conflict (id) do update set renewed_at = excluded.renewed_at
+	on conflict (id) do update set seq = excluded.seq, renewed_at = excluded.renewed_at
 	returning id, (select i.claimed_at from {{schema}}.intents i where i.id = intent_renewals.id)`
 
 const forgetRenewalsSQL = `

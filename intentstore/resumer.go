@@ -17,6 +17,11 @@ const (
 	// maxLookAhead bounds the time for which a pass holds the resumers' lock.
 	maxLookAhead = 2048
 	finalTimeout = 2 * time.Second
+
+	// A pass costs as much as several commands. So while the claims of one run,
+	// the resumer lets work gather for the next. A lone claim causes no pause.
+	pausePerClaim = 250 * time.Microsecond
+	maxPause      = 8 * time.Millisecond
 )
 
 // The resumer hands over what is due: new commands, retries, the next command
@@ -140,6 +145,9 @@ func (s *resumer) step(polled bool) error {
 	for _, intent := range claimed {
 		j := r.hold(ticketOf(intent), asked)
 		r.enqueue(j, func() { r.deliver(j, intent) })
+	}
+	if len(claimed) > 1 {
+		retry.Sleep(r.ctx, min(time.Duration(len(claimed))*pausePerClaim, maxPause))
 	}
 	return nil
 }

@@ -100,7 +100,7 @@ const advanceSQL = `,
 	union all
 	(select id, '', '', '', '', false, now(), 'queued', 0, 0, null, null, '', null from queued limit 1)`
 
-// maxPasses is how many hand-overs in a row may find no handler.
+// maxPasses is how many hand-overs in a row may find no handler, or lose their connection.
 const maxPasses = 100
 
 // A pass is one round trip of a resumer.

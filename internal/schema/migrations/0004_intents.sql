@@ -12,7 +12,7 @@ create table {{schema}}.intents (
     kept_at        timestamptz,
     attempts       integer not null default 1,
     conflicts      integer not null default 0,
-    -- Hand-overs in a row that no handler wanted.
+    -- Hand-overs in a row that no handler wanted, or whose connection was lost.
     passes         integer not null default 0,
     heavy          boolean not null,
     -- Set from the first claim until the command completes or is kept, so that
@@ -36,6 +36,8 @@ create index intents_queued on {{schema}}.intents (aggregate_id) where due_at is
 -- could not delete a row that was updated while it ran.
 create table {{schema}}.intent_renewals (
     id         text collate "C" primary key,
+    -- A renewal outlives its intent for a while, and the id may be recorded again.
+    seq        bigint not null,
     renewed_at timestamptz not null
 );
 

@@ -1,0 +1,214 @@
+package intentstore_test
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/internal/testenv"
+)
+
+func (w *world) awaitLogged(text string) {
+	w.t.Helper()
+	testenv.Eventually(w.t, "an error about "+text, func() bool { return strings.Contains(strings.Join(w.log.Errors(), "\n"), text) })
+}
+
+func TestFailingCommandRunsThreeTimesIsKeptAndRunsAgainWhenReturned(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	var runs atomic.Int32
+	r := w.serve(intentstore.Config{}, func(msg *message.Message) error {
+		assert.NoError(t, apply(msg))
+		if runs.Add(1) == 2 {
+			panic("a panic is a failure like any other")
+		}
+		return errBoom
+	})
+	w.dispatch(r, "a", "doomed")
+
+	kept := w.await("doomed", intentstore.Kept)
+	assert.Equal(t, []any{int32(3), 3, "boom"}, []any{runs.Load(), kept.Attempts, kept.LastFailure})
+	w.awaitLogged("Intent is kept for an operator: boom")
+
+	require.NoError(t, w.store.Return(t.Context(), "doomed"))
+	w.await("doomed", intentstore.Kept)
+	assert.EqualValues(t, 6, runs.Load())
+	assert.Empty(t, w.effects())
+}
+
+func TestPermanentFailureIsKeptAtOnce(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.dispatch(w.serve(intentstore.Config{}, func(*message.Message) error { return pgmill.Permanent(errBoom) }), "", "a")
+	assert.Equal(t, 1, w.await("a", intentstore.Kept).Attempts)
+}
+
+func TestConflictsUseNoAttemptAndHaveTheirOwnBound(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	var runs atomic.Int32
+	r := w.serve(intentstore.Config{MaxAttempts: 1, MaxConflicts: 6}, func(msg *message.Message) error {
+		code := []string{"", "serialization_failure", "deadlock_detected"}[runs.Add(1)%3]
+		if code == "" {
+			return fmt.Errorf("save the order: %w", intentstore.ErrConflict)
+		}
+		_, err := pgmill.Tx(msg.Context()).Exec(msg.Context(), `do $$ begin raise `+code+`; end $$`)
+		return err
+	})
+	w.dispatch(r, "", "a")
+	kept := w.await("a", intentstore.Kept)
+	assert.Equal(t, []int{6, 6, 0}, []int{int(runs.Load()), kept.Conflicts, kept.Attempts})
+}
+
+func TestTimeoutUsesAnAttemptOnEitherSideOfTheMiddleware(t *testing.T) {
+	t.Parallel()
+	for _, outside := range []bool{true, false} {
+		w := newWorld(t)
+		r := w.runner(intentstore.Config{MaxAttempts: 1})
+		chain := []message.HandlerMiddleware{middleware.Timeout(300 * time.Millisecond), r.Middleware}
+		if !outside {
+			chain[0], chain[1] = chain[1], chain[0]
+		}
+		w.route(func(router *message.Router) {
+			router.AddConsumerHandler("slow", topic, r, func(msg *message.Message) error {
+				_, err := pgmill.Tx(msg.Context()).Exec(msg.Context(), `select pg_sleep(60)`)
+				return err
+			}).AddMiddleware(chain...)
+		})
+		w.dispatch(r, "", "a")
+		assert.Contains(t, w.await("a", intentstore.Kept).LastFailure, "deadline exceeded")
+	}
+}
+
+func TestShutdownGivesTheAttemptBack(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t), newGate()
+	config := intentstore.Config{MaxAttempts: 1, Concurrency: 1}
+	r := w.serve(config, g.apply)
+	w.dispatch(r, "", "a", "b", "c")
+	stopped := receive(t, g.reached)
+	require.NoError(t, r.Close())
+	assert.Zero(t, w.await(stopped, intentstore.Retrying).Attempts)
+
+	w.serve(config, apply)
+	w.drained()
+	assert.ElementsMatch(t, []string{"a", "b", "c"}, w.effects())
+}
+
+func (w *world) proxied() (*world, *testenv.Proxy) {
+	proxy, err := testenv.StartProxy(w.url)
+	require.NoError(w.t, err)
+	w.t.Cleanup(func() { assert.NoError(w.t, proxy.Close()) })
+	return w.through(proxy.URL()), proxy
+}
+
+func TestOutageUsesNoAttemptEvenIfItOutlastsTheLease(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	behind, proxy := w.proxied()
+	var runs atomic.Int32
+	lost := make(chan struct{})
+	r := behind.serve(intentstore.Config{MaxAttempts: 1, Grace: 2 * time.Second}, func(msg *message.Message) error {
+		switch runs.Add(1) {
+		case 1:
+			proxy.Cut()
+			proxy.Resume()
+		case 2:
+			proxy.Cut()
+			<-msg.Context().Done()
+			close(lost)
+		}
+		return apply(msg)
+	})
+	w.dispatch(r, "", "a")
+	receive(t, lost)
+	proxy.Resume()
+	w.drained()
+	assert.Equal(t, []string{"a"}, w.effects())
+}
+
+func TestCommandThatAlwaysLosesItsConnectionIsKeptInTheEnd(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.record("a")
+	var runs atomic.Int32
+	w.serve(intentstore.Config{MaxAttempts: 1}, func(msg *message.Message) error {
+		if runs.Add(1) == 3 {
+			return apply(msg)
+		}
+		_, err := pgmill.Tx(msg.Context()).Exec(msg.Context(), `select pg_terminate_backend(pg_backend_pid())`)
+		return err
+	})
+	w.awaitGone("a")
+
+	w.record("b")
+	testenv.Eventually(t, "the losses to add up", func() bool {
+		tag, err := w.pool.Exec(t.Context(), `update pgmill.intents set passes = 100 where passes > 3`)
+		return err == nil && tag.RowsAffected() == 1
+	})
+	assert.Zero(t, w.await("b", intentstore.Kept).Attempts)
+}
+
+func TestCommitWhoseReplyIsLostHasOneEffect(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	behind, proxy := w.proxied()
+	var runs atomic.Int32
+	r := behind.serve(intentstore.Config{MaxAttempts: 1}, func(msg *message.Message) error {
+		err := apply(msg)
+		if runs.Add(1) == 1 {
+			// From here on the server is heard late, so the cut comes between the commit and its reply.
+			proxy.SetDelay(patience)
+		}
+		return err
+	})
+	require.NoError(t, w.runner(intentstore.Config{}).Publish(topic, command(t.Context(), "a", "x"), command(t.Context(), "b", "x")))
+	w.awaitGone("a")
+	proxy.Cut()
+	proxy.SetDelay(0)
+	proxy.Resume()
+	w.drained()
+	require.NoError(t, r.Close())
+	assert.Equal(t, []string{"a", "b"}, w.effects())
+	assert.EqualValues(t, 2, runs.Load())
+}
+
+func TestLeaseIsRenewedWhileHandlersHoldThePoolEvenAtSerializable(t *testing.T) {
+	t.Parallel()
+	w, g := newWorld(t), newGate()
+	const grace = 3 * time.Second
+	config := intentstore.Config{Grace: grace, Concurrency: 2, MaxAttempts: 1, MaxConflicts: 1, IsolationLevel: pgx.Serializable}
+	single := w.through(w.url, func(c *pgxpool.Config) { c.MaxConns = 1 })
+	r := single.serve(config, func(msg *message.Message) error {
+		var level string
+		assert.NoError(t, pgmill.Tx(msg.Context()).QueryRow(msg.Context(), `show transaction_isolation`).Scan(&level))
+		assert.Equal(t, "serializable", level)
+		assert.NoError(t, apply(msg))
+		return g.apply(msg)
+	})
+	w.dispatch(r, "", "runs")
+	receive(t, g.reached)
+	w.dispatch(r, "", "waits")
+	w.await("waits", intentstore.HandedOver)
+	w.serve(config, func(*message.Message) error { return pgmill.Permanent(context.Canceled) })
+
+	testenv.Eventually(t, "both leases to outlive the grace", func() bool {
+		runs, waits := w.await("runs", intentstore.Running), w.await("waits", intentstore.HandedOver)
+		return runs.HandedOverAt.Sub(runs.ClaimedAt) > grace && waits.HandedOverAt.Sub(waits.ClaimedAt) > grace
+	})
+	g.open()
+	w.drained()
+	assert.Equal(t, []string{"runs", "runs", "waits", "waits"}, w.effects())
+}
