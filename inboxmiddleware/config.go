@@ -91,9 +91,9 @@ func WithSQL(db *sql.DB) Option {
 // faster for short handlers. Nothing is acked before the commit, and one
 // message's failure does not fail the others.
 //
-// A handler may run again after a neighbour fails, and its neighbours wait for
+// A handler may run several times for one delivery, and its neighbours wait for
 // it. So it must be quick and have no effect outside the transaction. It must
-// not wait for another message, use the transaction after it has returned,
+// not wait for another handler, use the transaction after it has returned,
 // send COMMIT or ROLLBACK as SQL, or change settings with SET LOCAL.
 func Grouped() Option {
 	return func(o *options) { o.grouped = true }

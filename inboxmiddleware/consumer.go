@@ -112,7 +112,7 @@ func (c *consumer) alone(j *job) error {
 
 // run calls the handler in tx and writes the messages that it returns. After
 // an error, tx must not commit.
-func (c *consumer) run(j *job, tx transaction) (err error) {
+func (c *consumer) run(j *job, tx workspace) (err error) {
 	defer j.msg.SetContext(j.msg.Context())
 	defer catch(&err)
 	ctx := txctx.With(j.ctx, tx.shared())
@@ -155,7 +155,7 @@ func (c *consumer) publish(ctx context.Context, produced []*message.Message) err
 
 // blame marks err as an outage if tx lost its connection through no fault of
 // the handler's. One that is too slow must use up its attempts.
-func blame(ctx context.Context, tx transaction, err error) error {
+func blame(ctx context.Context, tx workspace, err error) error {
 	if err == nil || ctx.Err() != nil || tooSlow(err) || !tx.lost(ctx) {
 		return err
 	}

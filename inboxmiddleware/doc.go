@@ -16,7 +16,9 @@
 // other, so any number of handlers can share a small pool.
 //
 // With [Grouped], messages that arrive while the consumer's transactions are
-// busy go together in the next one. A group's handlers run one after another,
-// never side by side, because row locks would not keep them apart. If one
-// fails, the transaction rolls back and the others run again without it.
+// busy go together in the next one. Row locks would not keep its handlers
+// apart, so only an outcome of running them in turn is ever committed. While
+// each makes just one Exec, they run side by side and share round trips. Once
+// one has done more, that group runs again, in turn, and so do all later ones.
+// If a handler fails, the transaction rolls back and the others run again.
 package inboxmiddleware

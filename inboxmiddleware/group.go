@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pgmill/pgmill/internal/failure"
@@ -18,6 +19,8 @@ const groupTimeout = 30 * time.Second
 type groups struct {
 	gather.Gatherer[*member]
 	consumer *consumer
+	// inTurnOnly records that a handler has done more than a pipeline allows.
+	inTurnOnly atomic.Bool
 }
 
 type member struct {
@@ -32,7 +35,7 @@ type call = gather.Call[*member]
 func newGroups(c *consumer) *groups {
 	g := &groups{consumer: c}
 	g.Lanes, g.MaxWeight = c.inbox.config.GroupTransactions, c.inbox.config.GroupSize
-	g.Flush = func(_ context.Context, calls []*call) { g.settle(calls) }
+	g.Flush = func(_ context.Context, calls []*call) { g.settle(calls, g.inTurnOnly.Load()) }
 	return g
 }
 
@@ -47,7 +50,7 @@ func (g *groups) apply(j job) error {
 }
 
 // settle gives every call its result, in as few transactions as failures allow.
-func (g *groups) settle(calls []*call) {
+func (g *groups) settle(calls []*call, inTurn bool) {
 	for len(calls) > 0 {
 		var group []*call
 		group, calls = distinct(calls)
@@ -56,8 +59,8 @@ func (g *groups) settle(calls []*call) {
 			group[0].Err = m.whileWaiting(func() error { return g.consumer.alone(&m.job) })
 			continue
 		}
-		for _, part := range g.try(group) {
-			g.settle(part)
+		for _, part := range g.try(group, inTurn) {
+			g.settle(part, true)
 		}
 	}
 }
@@ -80,14 +83,9 @@ func distinct(calls []*call) (group, copies []*call) {
 	return group, copies
 }
 
-// try applies a group in one transaction. It returns the parts that are still
-// to be settled, each smaller than the group.
-//
-// There are no savepoints, which would cost every message a round trip. Instead
-// the messages before a failure, which are known to work, run once more by
-// themselves. The rest are halved, so that many failures do not each roll back
-// the marks of a whole group.
-func (g *groups) try(group []*call) (parts [][]*call) {
+// try applies a group in one transaction, and returns the parts that are still
+// to be settled in turn.
+func (g *groups) try(group []*call, inTurn bool) (parts [][]*call) {
 	ids := make([]string, len(group))
 	for i, c := range group {
 		ids[i] = c.Item.id
@@ -114,17 +112,12 @@ func (g *groups) try(group []*call) (parts [][]*call) {
 			fresh = append(fresh, c)
 		}
 	}
-	for i, c := range fresh {
-		err := c.Item.whileWaiting(func() error { return g.consumer.run(&c.Item.job, tx) })
-		if err == nil {
-			continue
-		}
-		parts = append([][]*call{fresh[:i]}, halves(fresh[i+1:])...)
-		// Its neighbours' locks and reads may be to blame, so it gets a run alone.
-		if code := failure.Code(err); code == deadlockDetected || code == serializationFailure {
-			return append(parts, fresh[i:i+1])
-		}
-		c.Err = err
+	if inTurn {
+		parts = g.inTurn(fresh, tx)
+	} else if !g.pipelined(fresh, tx) {
+		parts = [][]*call{fresh}
+	}
+	if parts != nil {
 		return parts
 	}
 
@@ -134,6 +127,30 @@ func (g *groups) try(group []*call) (parts [][]*call) {
 	// reply to the commit was lost, the halves find their marks.
 	if tx.commit(ctx) != nil {
 		return halves(fresh)
+	}
+	return nil
+}
+
+// inTurn runs the handlers one after another. It returns nil if tx may commit,
+// and otherwise the parts to run again, each smaller than the group.
+//
+// There are no savepoints, which would cost every message a round trip. Instead
+// the messages before a failure, which are known to work, run once more by
+// themselves. The rest are halved, so that many failures do not each roll back
+// the marks of a whole group.
+func (g *groups) inTurn(calls []*call, tx transaction) (parts [][]*call) {
+	for i, c := range calls {
+		err := c.Item.whileWaiting(func() error { return g.consumer.run(&c.Item.job, tx) })
+		if err == nil {
+			continue
+		}
+		parts = append([][]*call{calls[:i]}, halves(calls[i+1:])...)
+		// Its neighbours' locks and reads may be to blame, so it gets a run alone.
+		if code := failure.Code(err); code == deadlockDetected || code == serializationFailure {
+			return append(parts, calls[i:i+1])
+		}
+		c.Err = err
+		return parts
 	}
 	return nil
 }

@@ -12,129 +12,107 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/txctx"
 )
 
-// queued is a context that says when its message waits for a group: nothing
-// before that asks for its Done channel.
-type queued struct {
-	context.Context
-	signal func()
-}
-
-func (q queued) Done() <-chan struct{} {
-	q.signal()
-	return q.Context.Done()
-}
-
-// together makes the messages one group, in the order given, by keeping the
-// consumer's only transaction busy until all are waiting.
-func together(f *fixture, handler message.NoPublishHandlerFunc, messages ...*message.Message) (results []<-chan error) {
-	busy, release := make(chan struct{}), make(chan struct{})
-	defer close(release)
-	handle := chain(func(msg *message.Message) error {
-		if msg.UUID != "blocker" {
-			return handler(msg)
-		}
-		close(busy)
-		<-release
-		return errBoom
-	}, middleware.Recoverer, f.Middleware("test", inboxmiddleware.Grouped()))
-	blocker := start(func() error { return handle(newMessage("blocker")) })
-	f.t.Cleanup(func() { assert.ErrorIs(f.t, receive(f.t, blocker), errBoom) })
-	receive(f.t, busy)
-
-	for _, msg := range messages {
-		waiting := make(chan struct{})
-		msg.SetContext(queued{msg.Context(), sync.OnceFunc(func() { close(waiting) })})
-		results = append(results, start(func() error { return handle(msg) }))
-		receive(f.t, waiting)
-	}
-	return results
-}
-
-func messagesWith(ids ...string) (messages []*message.Message) {
-	for _, id := range ids {
-		messages = append(messages, newMessage(id))
-	}
-	return messages
-}
-
-var oneTransaction = inboxmiddleware.Config{GroupTransactions: 1}
-
 func TestAGroupSharesOneTransactionAndAcksAfterItsCommit(t *testing.T) {
-	t.Parallel()
-	f := newFixture(t, oneTransaction)
-	require.NoError(t, f.consume("pgx", func(*message.Message) error { return nil })(newMessage("old")))
-	last, proceed := make(chan struct{}), make(chan struct{})
-	results := together(f, func(msg *message.Message) error {
-		if msg.UUID == "c" {
-			close(last)
-			<-proceed
-		}
-		return writeID(msg)
-	}, messagesWith("b", "old", "a", "b", "c")...)
+	inBothStyles(t, func(t *testing.T, g grouper) {
+		require.NoError(t, g.consume("pgx", func(*message.Message) error { return nil })(newMessage("old")))
+		last, proceed := make(chan struct{}), make(chan struct{})
+		var hooks atomic.Int32
+		results := g.together(func(msg *message.Message) error {
+			txctx.From(msg.Context()).AfterCommit(nil, func(context.Context, txctx.Exec) { hooks.Add(1) })
+			if msg.UUID == "c" {
+				close(last)
+				<-proceed
+			}
+			return writeID(msg)
+		}, messagesWith("b", "old", "a", "b", "c")...)
 
-	receive(t, last)
-	assert.Empty(t, f.effects())
-	for _, result := range results {
-		assert.Empty(t, result)
-	}
-	close(proceed)
-	for _, result := range results {
-		assert.NoError(t, receive(t, result))
-	}
-	assert.Equal(t, []string{"b", "a", "c"}, f.effects())
-	assert.Equal(t, 1, scalar[int](f, `select count(distinct tx::text) from effects`))
+		receive(t, last)
+		assert.Empty(t, g.effects())
+		for _, result := range results {
+			assert.Empty(t, result)
+		}
+		close(proceed)
+		g.allSucceed(results)
+		assert.ElementsMatch(t, []string{"a", "b", "c"}, g.effects())
+		assert.Equal(t, 1, scalar[int](g.fixture, `select count(distinct tx::text) from effects`))
+		assert.EqualValues(t, 3, hooks.Load())
+	})
 }
 
 func TestGroupSizeBoundsAGroup(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, inboxmiddleware.Config{GroupTransactions: 1, GroupSize: 2})
-	for _, result := range together(f, writeID, messagesWith("a", "b", "c", "d", "e")...) {
-		assert.NoError(t, receive(t, result))
+	g := newFixture(t, inboxmiddleware.Config{GroupTransactions: 1, GroupSize: 2}).grouper()
+	g.allSucceed(g.together(writeID, messagesWith("a", "b", "c", "d", "e")...))
+	assert.Equal(t, 3, scalar[int](g.fixture, `select count(distinct tx::text) from effects`))
+}
+
+// On their first run all three draw a number before any reads it.
+func TestHandlersThatInterleavedAreRunAgainInTurn(t *testing.T) {
+	t.Parallel()
+	g := newFixture(t, oneTransaction).grouper()
+	g.exec(`create table counter as select 0 as n`)
+	var runs atomic.Int32
+	var drawn sync.WaitGroup
+	drawn.Add(3)
+	draw := func(msg *message.Message) error {
+		err := inTx(msg.Context(), `update counter set n = n + $1`, 1)
+		if runs.Add(1) <= 3 {
+			drawn.Done()
+			drawn.Wait()
+		}
+		err = errors.Join(err, inTx(msg.Context(), `insert into effects (what) select n from counter`))
+		assert.NoError(t, err)
+		return err
 	}
-	assert.Equal(t, 3, scalar[int](f, `select count(distinct tx::text) from effects`))
+	g.allSucceed(g.together(draw, messagesWith("a", "b", "c")...))
+	g.allSucceed(g.together(draw, messagesWith("d", "e")...))
+	assert.Equal(t, []string{"1", "2", "3", "4", "5"}, g.effects())
+	assert.EqualValues(t, 3+3+2, runs.Load(), "only the first group runs twice")
 }
 
 func TestOneFailureDoesNotFailItsGroup(t *testing.T) {
 	t.Parallel()
+	f := newFixture(t, oneTransaction)
+	f.exec(`alter table effects add unique (what) deferrable initially deferred`)
 	for name, fail := range map[string]func(context.Context) error{
-		"error":               func(context.Context) error { return errBoom },
-		"panic":               func(context.Context) error { panic("boom") },
-		"swallowed SQL error": func(ctx context.Context) error { _ = inTx(ctx, `select 1/0`); return nil },
+		"error":               func(ctx context.Context) error { return errors.Join(write(ctx, "bad"), errBoom) },
+		"panic":               func(ctx context.Context) error { panic(fmt.Sprint(write(ctx, "bad"))) },
+		"SQL error":           func(ctx context.Context) error { return inTx(ctx, `select 1/$1::int`, 0) },
+		"swallowed SQL error": func(ctx context.Context) error { _ = inTx(ctx, `select 1/$1::int`, 0); return nil },
 		"commit":              func(ctx context.Context) error { return pgmill.Tx(ctx).Commit(ctx) },
 		"open rows":           func(ctx context.Context) error { _, err := pgmill.Tx(ctx).Query(ctx, `select 1`); return err },
-		"deferred constraint": func(ctx context.Context) error { return write(ctx, "bad") },
+		"deferred constraint": func(ctx context.Context) error {
+			return inTx(ctx, `insert into effects (what) values ($1), ($1)`, "bad")
+		},
 		"query out of time": func(ctx context.Context) error {
 			ctx, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
 			defer cancel()
-			return inTx(ctx, `select pg_sleep(60)`)
+			return inTx(ctx, `select pg_sleep($1)`, 90)
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			f := newFixture(t, oneTransaction)
-			f.exec(`alter table effects add unique (what) deferrable initially deferred`)
-			ids := []string{"a", "b", "bad", "c", "d"}
-			results := together(f, func(msg *message.Message) error {
-				if err := writeID(msg); err != nil || msg.UUID != "bad" {
-					return err
+		f.run(name, oneTransaction, func(t *testing.T, f *fixture) {
+			g, ids := f.grouper(), []string{"a", "b", "bad", "c", "d"}
+			results := g.together(func(msg *message.Message) error {
+				if msg.UUID == "bad" {
+					return fail(msg.Context())
 				}
-				return fail(msg.Context())
+				return writeID(msg)
 			}, messagesWith(ids...)...)
 			for i, result := range results {
 				err := receive(t, result)
 				assert.Equal(t, ids[i] == "bad", err != nil, "%s: %v", ids[i], err)
 				assert.False(t, failure.IsOutage(err), "%v", err)
 			}
-			assert.Equal(t, []string{"a", "b", "c", "d"}, f.effects())
+			assert.ElementsMatch(t, []string{"a", "b", "c", "d"}, f.effects())
 			assert.Equal(t, []string{"a", "b", "c", "d"}, f.marked())
 		})
 	}
@@ -142,22 +120,22 @@ func TestOneFailureDoesNotFailItsGroup(t *testing.T) {
 
 func TestAMessageCancelledWhileItsGroupRunsIsLeftOut(t *testing.T) {
 	t.Parallel()
-	f := newFixture(t, oneTransaction)
+	g := newFixture(t, oneTransaction).grouper().inTurn()
 	ctx, cancel := context.WithCancel(t.Context())
-	results := together(f, func(msg *message.Message) error {
+	results := g.together(func(msg *message.Message) error {
 		assert.NotEqual(t, "gone", msg.UUID)
 		cancel()
 		return writeID(msg)
-	}, newMessage("a"), message.NewMessageWithContext(ctx, "gone", nil), newMessage("b"))
-	assert.NoError(t, receive(t, results[0]))
-	assert.ErrorIs(t, receive(t, results[1]), context.Canceled)
-	assert.NoError(t, receive(t, results[2]))
-	assert.Equal(t, []string{"a", "b"}, f.marked())
+	}, newMessage("a"), newMessage("b"), message.NewMessageWithContext(ctx, "gone", nil))
+	g.allSucceed(results[:2])
+	assert.ErrorIs(t, receive(t, results[2]), context.Canceled)
+	assert.Equal(t, []string{"a", "b"}, g.marked())
 }
 
 func TestADeadlockInAGroupIsNotHeldAgainstItsVictim(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, oneTransaction)
+	g := f.grouper().inTurn()
 	other, err := f.observer.Begin(t.Context())
 	require.NoError(t, err)
 	defer other.Rollback(t.Context())
@@ -170,7 +148,7 @@ func TestADeadlockInAGroupIsNotHeldAgainstItsVictim(t *testing.T) {
 		close(holding)
 		f.awaitBlocked()
 	})
-	results := together(f, func(msg *message.Message) error {
+	results := g.together(func(msg *message.Message) error {
 		if msg.UUID == "2" {
 			closeCycle()
 		}
@@ -181,7 +159,7 @@ func TestADeadlockInAGroupIsNotHeldAgainstItsVictim(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, other.Commit(t.Context()))
 
-	assert.NoError(t, errors.Join(receive(t, results[0]), receive(t, results[1])))
+	g.allSucceed(results)
 	assert.Equal(t, []string{"1", "2"}, f.effects())
 }
 
@@ -190,11 +168,10 @@ func TestAGroupWhoseCommitGoesUnansweredAppliesOnce(t *testing.T) {
 	f := newFixture(t, oneTransaction)
 	proxy := f.behindProxy(oneTransaction)
 	cut := proxy.CutAtCommit()
-	for _, result := range together(f, writeID, messagesWith("a", "b", "c")...) {
-		assert.NoError(t, receive(t, result))
-	}
+	g := f.grouper()
+	g.allSucceed(g.together(writeID, messagesWith("a", "b", "c")...))
 	receive(t, cut)
-	assert.Equal(t, []string{"a", "b", "c"}, f.effects())
+	assert.ElementsMatch(t, []string{"a", "b", "c"}, f.effects())
 }
 
 // Two instances get the same messages in different orders, and a tenth of all

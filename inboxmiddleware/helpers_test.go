@@ -102,13 +102,21 @@ func (f *fixture) options(mode string) []inboxmiddleware.Option {
 	return nil
 }
 
+// run is a subtest with empty tables and a new inbox. Databases are slow to make.
+func (f *fixture) run(name string, config inboxmiddleware.Config, test func(t *testing.T, f *fixture)) {
+	f.t.Run(name, func(t *testing.T) {
+		sub := &fixture{t: t, url: f.url, observer: f.observer}
+		sub.exec(`delete from effects; delete from pgmill.inbox`)
+		sub.open(f.url, config)
+		test(t, sub)
+	})
+}
+
 func inEveryMode(t *testing.T, test func(t *testing.T, f *fixture, mode string)) {
 	t.Parallel()
+	f := newFixture(t, inboxmiddleware.Config{})
 	for _, mode := range []string{"pgx", "grouped", "sql"} {
-		t.Run(mode, func(t *testing.T) {
-			t.Parallel()
-			test(t, newFixture(t, inboxmiddleware.Config{}), mode)
-		})
+		f.run(mode, inboxmiddleware.Config{}, func(t *testing.T, f *fixture) { test(t, f, mode) })
 	}
 }
 

@@ -14,18 +14,23 @@ import (
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
-// transaction holds a connection and the marks of one or more messages.
-type transaction interface {
-	// mark begins the transaction, and returns the ids that were marked already.
-	mark(ctx context.Context, c *consumer, ids []string) (repeats []string, err error)
-	// shared is what handlers find in their context.
+// workspace is a transaction as far as running one handler goes.
+type workspace interface {
+	// shared is what the handler finds in its context.
 	shared() *txctx.Tx
-	// usable returns an error if a handler has left it unable to commit.
+	// usable returns an error if the handler has left it unable to commit.
 	usable() error
-	// commit commits and runs the after-commit hooks.
-	commit(ctx context.Context) error
 	// lost reports, after a failure, whether the connection has died.
 	lost(ctx context.Context) bool
+}
+
+// transaction holds a connection and the marks of one or more messages.
+type transaction interface {
+	workspace
+	// mark begins the transaction, and returns the ids that were marked already.
+	mark(ctx context.Context, c *consumer, ids []string) (repeats []string, err error)
+	// commit commits and runs the after-commit hooks.
+	commit(ctx context.Context) error
 	// close rolls back unless it has committed, and gives up the connection.
 	close(ctx context.Context)
 }
