@@ -17,6 +17,7 @@ in_modules = status=0; for module in $(MODULES); do \
 
 test:
 	@$(call in_modules,go test $(TESTFLAGS) ./...)
+	go test -count=1 -parallel 8 -run WatermillSuite ./pgmqpubsub
 
 lint: $(GOLANGCI_LINT)
 	@$(call in_modules,go vet ./...)

@@ -1,3 +1,8 @@
+// Watermill's TestReconnect has a data race of its own, so "make test" runs this
+// file separately, without the race detector.
+
+//go:build !race
+
 package pgmqpubsub_test
 
 import (

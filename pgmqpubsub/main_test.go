@@ -11,13 +11,17 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+func TestMain(m *testing.M) {
+	// Watermill's TestReconnect leaves a goroutine of its own behind.
+	testenv.Main(m, goleak.IgnoreTopFunction("github.com/ThreeDotsLabs/watermill/pubsub/tests.TestReconnect.func2"))
+}
 
 type (
 	pubConfig = pgmqpubsub.PublisherConfig

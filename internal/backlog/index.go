@@ -227,7 +227,7 @@ func (x *Index) Break(key int64) {
 	c.broken, c.rank = true, 0
 }
 
-// Finished records that work on a picked row has ended or will not begin.
+// Finished records that work on a picked row has ended.
 func (x *Index) Finished(key, now int64) {
 	c := x.chains[key]
 	c.active--
@@ -237,13 +237,26 @@ func (x *Index) Finished(key, now int64) {
 // Released records that a picked row is no longer the reader's. Unless it is
 // known to be gone, it holds back its key until a check says otherwise.
 func (x *Index) Released(r Row, gone bool, now int64) {
+	x.chains[r.Key].pause = 0
+	x.release(r, gone, now)
+}
+
+// Missed records that a picked row could not be claimed, in place of Finished
+// and Released. Unless it is gone, the later picked rows of its key must wait.
+func (x *Index) Missed(r Row, gone bool, now int64) {
+	if !gone {
+		x.Break(r.Key)
+	}
+	x.chains[r.Key].active--
+	x.release(r, gone, now)
+}
+
+func (x *Index) release(r Row, gone bool, now int64) {
 	c := x.chains[r.Key]
 	if c.out--; c.out == 0 {
 		c.broken = false
 	}
-	if gone {
-		c.pause = 0
-	} else if r.ID <= x.High { // A scan will find it otherwise.
+	if !gone && r.ID <= x.High { // A scan will find it otherwise.
 		c.insert(entry{id: r.ID, size: r.Size, held: true})
 	}
 	x.update(c, now)

@@ -216,11 +216,7 @@ func (r *fetcher[T]) claim(ctx context.Context) error {
 			continue
 		}
 		_, exists := found[row.ID]
-		if exists = exists || err != nil; exists {
-			r.index.Break(row.Key)
-		}
-		r.index.Finished(row.Key, now)
-		r.index.Released(row, !exists, now)
+		r.index.Missed(row, !exists && err == nil, now)
 	}
 	r.work.Signal()
 	return err
