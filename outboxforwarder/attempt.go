@@ -10,9 +10,16 @@ import (
 	"github.com/pgmill/pgmill/internal/feed"
 )
 
-// patience is how many single messages in a row may fail before the search for
-// a refused one ends, and the destination is taken to be down.
-const patience = 3
+const (
+	// patience is how many messages in a row may fail without proof that it is
+	// their own fault, before the destination is taken to be down.
+	patience = 4
+	// probes is how many more are then tried, from further on in the batch.
+	probes = 2
+	// doubtPause is the longest rest of a worker after an outage that is only
+	// suspected. It is short because the next rows may be good.
+	doubtPause = 100 * time.Millisecond
+)
 
 // attempt is one worker's try at a batch. A job that it gives no outcome is
 // handed back.
@@ -21,8 +28,11 @@ type attempt struct {
 	work *feed.Work[claim]
 
 	failedKeys map[int64]bool
-	misses     int  // Failures in a row, in this search.
-	halted     bool // By an outage or a shutdown.
+	neighbour  *job // The last to be delivered, unless a message has failed since.
+	split      bool // A call of several messages has failed.
+	misses     int  // Failures in a row that were not blamed.
+	halted     bool // By a plain outage, a lost lease or a shutdown.
+	blamed     bool // Some message was.
 	delivered  int
 	err        error
 }
@@ -35,82 +45,85 @@ func (l *lane) attempt(w *feed.Work[claim]) *attempt {
 			wanted = append(wanted, j)
 		}
 	}
-	calls := [][]*job{wanted}
-	if !l.joins {
-		calls = byTopic(wanted)
-	}
-	for _, call := range calls {
-		a.misses = 0
-		a.search(call)
+	if l.joins {
+		a.deliver(wanted)
+	} else {
+		for _, call := range byTopic(wanted) {
+			a.deliver(call)
+		}
 	}
 	for _, j := range w.Jobs {
 		j.Value.stored, j.Value.msg = stored{}, nil
 	}
-	if a.delivered > 0 && !a.halted {
-		l.outage.Over()
-	} else if a.err != nil && !w.Interrupted() && !slices.ContainsFunc(w.Jobs, func(j *job) bool { return j.Value.blamed }) {
+	switch {
+	case w.Interrupted():
+	case a.halted:
 		w.Pause = l.outage.Failed(a.err)
+	case a.delivered > 0:
+		l.outage.Over()
+	case a.err != nil && !a.blamed:
+		w.Pause = min(l.outage.Failed(a.err), doubtPause)
 	}
 	return a
 }
 
 // screen reports whether a job is to be sent, and gives the others their outcome.
 func (a *attempt) screen(j *job) bool {
+	c := &j.Value
 	if a.failedKeys[j.Key()] {
 		return false
 	}
-	c := &j.Value
+	if c.Done {
+		j.Outcome = feed.Done
+		return false
+	}
 	c.topic, c.msg = c.message(j.ID, c.created)
 	c.id = c.msg.UUID
 	wanted, err := a.wants(c.topic, c.msg)
 	switch {
-	case c.Done || !wanted && err == nil:
-		j.Outcome = feed.Done
 	case err != nil:
 		a.fail(j, err, true)
+	case !wanted:
+		j.Outcome = feed.Done
 	default:
-		a.place.Lag(a.work.Context, time.Since(c.created))
-		return true
+		a.place.Lag(a.work.Context, time.Since(c.ready))
 	}
-	return false
+	return wanted
 }
 
-// byTopic splits jobs into calls of one topic each, to be made in turn. A job
-// joins the first call of its topic that does not come before its key's last one.
-func byTopic(jobs []*job) (calls [][]*job) {
-	if !slices.ContainsFunc(jobs, func(j *job) bool { return j.Value.topic != jobs[0].Value.topic }) {
-		return [][]*job{jobs}
-	}
-	callsOf, lastOfKey := map[string][]int{}, map[int64]int{}
-	for _, j := range jobs {
-		own := callsOf[j.Value.topic]
-		i, _ := slices.BinarySearch(own, lastOfKey[j.Key()])
-		if i == len(own) {
-			own, calls = append(own, len(calls)), append(calls, nil)
-			callsOf[j.Value.topic] = own
+// deliver sends jobs that can share a call, and puts off those that it cannot
+// get through, so that later rows have their turn.
+func (a *attempt) deliver(jobs []*job) {
+	a.misses = 0
+	for {
+		a.search(jobs)
+		if jobs = a.open(jobs); len(jobs) == 0 || a.halted {
+			return
 		}
-		calls[own[i]], lastOfKey[j.Key()] = append(calls[own[i]], j), own[i]
+		a.health.doubt(jobs...)
+		if a.misses >= patience+probes {
+			break
+		}
+		// The first few may be refused for ever, and must not pass for an outage.
+		// If the newest or one picked at random gets through, the search goes on.
+		pick := jobs[len(jobs)-1]
+		if a.misses > patience {
+			pick = jobs[rand.IntN(len(jobs))]
+		}
+		first := slices.IndexFunc(jobs, func(j *job) bool { return j.Key() == pick.Key() })
+		a.try(jobs[first : first+1])
 	}
-	return calls
+	for _, j := range jobs {
+		if !a.failedKeys[j.Key()] {
+			a.fail(j, a.err, false)
+		}
+	}
 }
 
 // search sends jobs and, if they fail together, their halves, down to the
-// messages that fail alone.
+// messages that fail alone. It stops when it runs out of patience.
 func (a *attempt) search(jobs []*job) {
-	if jobs = a.open(jobs); len(jobs) == 0 || a.halted {
-		return
-	}
-	if a.misses > patience {
-		a.putOff(jobs, a.err)
-		return
-	}
-	if a.misses == patience && len(jobs) > 1 {
-		// The first few may be refused for ever. One picked at random keeps them
-		// from passing for an outage and starving the rest.
-		pick := jobs[rand.IntN(len(jobs))].Key()
-		first := slices.IndexFunc(jobs, func(j *job) bool { return j.Key() == pick })
-		a.try(jobs[first : first+1])
-		a.search(jobs)
+	if jobs = a.open(jobs); len(jobs) == 0 || a.halted || a.misses >= patience {
 		return
 	}
 	// A function takes one message at a time, so a batch would only hide which failed.
@@ -131,47 +144,38 @@ func (a *attempt) open(jobs []*job) []*job {
 
 // try makes one call, and reports false if the jobs should be tried in halves.
 func (a *attempt) try(jobs []*job) (decided bool) {
-	if a.work.Interrupted() {
-		a.halted = true
+	if a.halted = a.work.Interrupted(); a.halted {
 		return true
 	}
 	began := time.Now()
 	outcome, err := a.send(a.work.Context, jobs)
-	if err == nil {
+	switch results := a.resultsIn(err, len(jobs)); {
+	case err == nil:
 		a.succeed(began, outcome, jobs...)
-		return true
-	}
-	each, _ := errors.AsType[failure.Each](err)
-	switch a.err = err; {
-	case a.work.Interrupted():
-		a.halted = true
-	case len(each) == len(jobs) && !a.joins:
-		a.judgeEach(began, jobs, each)
-	case isOutage(err):
-		a.halt()
-	case len(jobs) == 1:
-		c := &jobs[0].Value
-		if c.firstFailed.IsZero() {
-			c.firstFailed = time.Now()
-		}
-		a.fail(jobs[0], err, failure.IsPermanent(err) || a.health.blames(c.firstFailed, c.Attempts > 0))
-		if !failure.IsPermanent(err) {
-			a.misses++
-		}
-	case errors.Is(err, errHung):
-		// Each half could take as long again. The next batches will be smaller.
-		a.putOff(jobs, err)
-	default:
-		for _, j := range jobs {
-			if j.Value.firstFailed.IsZero() {
-				j.Value.firstFailed = time.Now()
-			}
-		}
+	case results != nil:
+		a.judgeEach(began, jobs, results)
+	case a.work.Interrupted() || isOutage(err):
+		a.halt(jobs[0], err)
+	case len(jobs) > 1:
+		a.split = true
 		return false
+	default:
+		a.judge(jobs[0], err)
 	}
 	return true
 }
 
+// judge records the failure of a call with one message.
+func (a *attempt) judge(j *job, err error) {
+	vouched := a.neighbour != nil && (a.split || a.neighbour.Key() != j.Key())
+	blamed := failure.IsPermanent(err) || a.health.blames(j, vouched)
+	if a.neighbour = nil; !blamed {
+		a.misses++
+	}
+	a.fail(j, err, blamed)
+}
+
+// judgeEach records the results of a publisher that knows whose fault each is.
 func (a *attempt) judgeEach(began time.Time, jobs []*job, results failure.Each) {
 	for i, j := range jobs {
 		switch err := results[i]; {
@@ -180,9 +184,8 @@ func (a *attempt) judgeEach(began time.Time, jobs []*job, results failure.Each) 
 			a.succeed(began, feed.Done, j)
 		case errors.Is(err, failure.ErrSkipped):
 			a.failedKeys[j.Key()] = true
-		case failure.IsOutage(err) && !failure.IsPermanent(err):
-			a.failedKeys[j.Key()] = true
-			a.halt()
+		case a.work.Interrupted() || failure.IsOutage(err) && !failure.IsPermanent(err):
+			a.halt(j, err)
 		default:
 			a.fail(j, err, true)
 		}
@@ -194,26 +197,22 @@ func (a *attempt) succeed(began time.Time, outcome feed.Outcome, jobs ...*job) {
 		j.Outcome = outcome
 	}
 	a.delivered += len(jobs)
-	a.misses = 0
-	a.health.success(began)
+	a.misses, a.neighbour = 0, jobs[len(jobs)-1]
+	a.health.success(began, jobs)
 }
 
+// fail makes j wait for a retry. If it is blamed, that uses up an attempt.
 func (a *attempt) fail(j *job, err error, blamed bool) {
 	j.Outcome, j.Value.failure, j.Value.blamed = feed.Failed, err, blamed
-	a.failedKeys[j.Key()], a.err = true, err
+	a.failedKeys[j.Key()], a.err, a.blamed = true, err, a.blamed || blamed
 }
 
-// putOff makes jobs wait, with no attempt used, so that later rows get their turn.
-func (a *attempt) putOff(jobs []*job, err error) {
-	a.health.doubt()
-	for _, j := range jobs {
-		if !a.failedKeys[j.Key()] {
-			a.fail(j, err, false)
-		}
+// halt ends the attempt at j. After an outage j waits and the rest do not, so a
+// destination that is only ever away for that message gets the others.
+func (a *attempt) halt(j *job, err error) {
+	a.halted, a.failedKeys[j.Key()], a.err = true, true, err
+	if !a.work.Interrupted() {
+		a.health.down()
+		a.fail(j, err, false)
 	}
-}
-
-func (a *attempt) halt() {
-	a.halted = true
-	a.health.doubt()
 }

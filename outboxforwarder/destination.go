@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -17,7 +20,8 @@ import (
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
-// maxHung is how many calls that never returned a destination may pile up.
+// maxHung is how many calls in a row may be left behind before a destination
+// gets only one at a time.
 const maxHung = 64
 
 var errHung = errors.New("the destination did not answer in time")
@@ -31,10 +35,13 @@ type destination struct {
 	// joins says that it writes to the outbox's own database, in the transaction
 	// that a message's context carries.
 	joins bool
+	// own says that the publisher is one of pgmill's, with nothing around it.
+	own bool
 
-	health health
-	outage retry.Outage
-	hung   atomic.Int32
+	health  health
+	outage  retry.Outage
+	hung    atomic.Int32 // Calls left behind since the last that returned in time.
+	probing sync.Mutex   // Held by the one call that is made past maxHung.
 }
 
 func (f *Forwarder) newDestination(d Destination) (_ *destination, err error) {
@@ -42,11 +49,30 @@ func (f *Forwarder) newDestination(d Destination) (_ *destination, err error) {
 	dest := &destination{
 		Destination: d, timeout: f.config.PublishTimeout, logger: logger, place: telemetry.At(system, d.Name),
 		outage: retry.Outage{Logger: logger, What: "forward messages"},
+		own:    strings.HasPrefix(packageOf(d.Publisher), "github.com/pgmill/pgmill/"),
 	}
 	if p, ok := d.Publisher.(interface{ Pool() *pgxpool.Pool }); ok && p.Pool() != nil && !d.BestEffort {
 		dest.joins, err = txctx.SameDatabase(context.Background(), f.pool, p.Pool())
 	}
 	return dest, err
+}
+
+func packageOf(value any) string {
+	t := reflect.TypeOf(value)
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	return t.PkgPath()
+}
+
+// resultsIn returns each message's result if err holds them, for a call of n.
+// A wrapper may pass on such an error without having done the rest of its work,
+// so only pgmill's own publishers are believed when they say that some got through.
+func (d *destination) resultsIn(err error, n int) failure.Each {
+	if results, _ := errors.AsType[failure.Each](err); len(results) == n && (d.own || n == 1) && !d.joins {
+		return results
+	}
+	return nil
 }
 
 // wants applies the filter.
@@ -79,26 +105,23 @@ func (d *destination) publish(ctx context.Context, topic string, msgs []*message
 // ignores its context. Such a call is left behind, since nothing can end it.
 func (d *destination) publishWithin(ctx context.Context, topic string, msgs []*message.Message) error {
 	if d.hung.Load() >= maxHung {
-		return failure.Outage(fmt.Errorf("%w, and %d calls to it have yet to return", errHung, maxHung))
+		if !d.probing.TryLock() {
+			return failure.Outage(fmt.Errorf("%w, %d times in a row", errHung, maxHung))
+		}
+		defer d.probing.Unlock()
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, d.timeout, errHung)
 	defer cancel()
-	result, left := make(chan error), make(chan struct{})
-	go func() {
-		select {
-		case result <- d.publish(ctx, topic, msgs):
-		case <-left:
-			d.hung.Add(-1)
-		}
-	}()
+	result := make(chan error, 1)
+	go func() { result <- d.publish(ctx, topic, msgs) }()
 	select {
 	case err := <-result:
 		if err == nil || ctx.Err() == nil {
+			d.hung.Store(0)
 			return err
 		}
 	case <-ctx.Done():
 		d.hung.Add(1)
-		close(left)
 	}
 	return context.Cause(ctx)
 }

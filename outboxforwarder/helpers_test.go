@@ -3,13 +3,16 @@ package outboxforwarder_test
 import (
 	"context"
 	"fmt"
+	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
@@ -35,6 +38,7 @@ type outbox struct {
 	pool      *pgxpool.Pool
 	publisher *outboxforwarder.Publisher
 	admin     *outboxforwarder.Admin
+	log       *testenv.Recorder
 }
 
 // newOutbox also makes the test parallel.
@@ -49,7 +53,7 @@ func outboxIn(t *testing.T, pool *pgxpool.Pool, schema string) *outbox {
 	require.NoError(t, err)
 	admin, err := outboxforwarder.NewAdmin(pool, schema)
 	require.NoError(t, err)
-	return &outbox{t, pool, publisher, admin}
+	return &outbox{t, pool, publisher, admin, testenv.Logger(t)}
 }
 
 func (o *outbox) url() string { return o.pool.Config().ConnString() }
@@ -153,7 +157,7 @@ func to(publisher message.Publisher, more ...destination) config {
 }
 
 func (o *outbox) forwarder(c config) *outboxforwarder.Forwarder {
-	f, err := outboxforwarder.NewForwarder(o.pool, c, testenv.Logger(o.t))
+	f, err := outboxforwarder.NewForwarder(o.pool, c, o.log)
 	require.NoError(o.t, err)
 	o.t.Cleanup(func() { require.NoError(o.t, f.Close()) })
 	return f
@@ -269,4 +273,23 @@ func eachKind(t *testing.T, test func(t *testing.T, o *outbox, b *broker, p mess
 		b := &broker{}
 		test(t, newOutbox(t), b, b.asFunc())
 	})
+}
+
+// counter counts the round trips of a pool, and of pgmill's connections beside it.
+type counter struct{ atomic.Int64 }
+
+func (c *counter) watch(config *pgxpool.Config) {
+	config.ConnConfig.AfterNetConnect = func(_ context.Context, _ *pgconn.Config, conn net.Conn) (net.Conn, error) {
+		return countedConn{conn, c}, nil
+	}
+}
+
+type countedConn struct {
+	net.Conn
+	writes *counter
+}
+
+func (c countedConn) Write(data []byte) (int, error) {
+	c.writes.Add(1)
+	return c.Conn.Write(data)
 }

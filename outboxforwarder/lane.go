@@ -29,13 +29,11 @@ type lane struct {
 // claim is a leased row.
 type claim struct {
 	stored
-	created time.Time
+	// By the database's clock. ready is when its delay ended, or else created.
+	created, ready, claimed time.Time
 	record
 	recordJSON string
-	// failingFor is how long ago it first failed, in seconds, when it was claimed.
-	failingFor  float64
-	firstFailed time.Time
-	firstClaim  bool
+	firstClaim bool
 
 	// msg has not been given to the publisher yet, or is nil.
 	msg *message.Message
@@ -67,7 +65,7 @@ func (f *Forwarder) newLane(d *destination, side *sidepool.Pool, taps taps) *lan
 	l.feed = feed.New(feed.Config[claim]{
 		DB: side, Table: l.sql.table, Load: l.load, Settle: l.settle,
 		Fields: func(c *claim, dest []any) []any {
-			return append(c.fields(dest), &c.created, &c.recordJSON, &c.failingFor, &c.firstClaim)
+			return append(c.fields(dest), &c.created, &c.ready, &c.claimed, &c.recordJSON, &c.firstClaim)
 		},
 		Workers: c.Concurrency, MaxRows: (c.Concurrency + 1) * c.BatchSize, MaxBytes: c.PrefetchBytes,
 		Horizon: horizon, Lease: c.Lease, CloseTimeout: c.CloseTimeout, Logger: d.logger,
@@ -80,9 +78,6 @@ func (l *lane) load(j *job) (bytes int) {
 	if c.recordJSON != "" {
 		// A record damaged by hand starts over.
 		_ = json.Unmarshal([]byte(c.recordJSON), &c.record)
-		if c.Failures > 0 {
-			c.firstFailed = time.Now().Add(-time.Duration(c.failingFor * float64(time.Second)))
-		}
 	}
 	if c.firstClaim {
 		l.taps.offer(tapped{c.stored, j.ID, c.created})

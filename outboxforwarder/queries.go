@@ -70,9 +70,8 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		Claim: expand(`progress = jsonb_set(coalesce({{fresh}} || progress, {{fresh}}), array[{{name}}],
 			coalesce({{mine}}, '{}') || jsonb_build_object('due', {{until}}, 'claims', ` + claims + ` + 1))`),
 		Extend: merge(`jsonb_build_object('due', {{until}})`),
-		Columns: storedColumns + expand(`, created_at,
-			case when {{mine}} ?| array['done', 'failures'] then {{mine}}::text else '' end,
-			coalesce(date_part('epoch', clock_timestamp() - ({{mine}}->>'failed')::timestamptz), 0), `),
+		Columns: storedColumns + expand(`, created_at, greatest(created_at, due_at), statement_timestamp(),
+			case when {{mine}} ?| array['done', 'failures'] then {{mine}}::text else '' end, `),
 	}
 	// The last column says that this is the first claim of the row by anyone.
 	t.Columns += expand(claims + ` = 1 and progress - {{name}} = {{fresh}} - {{name}}`)
@@ -93,8 +92,7 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 				where (select count(*) from gone) < cardinality($1::bigint[]) and ` + t.Fence() + ` and id not in (select id from gone)
 				returning 1)
 			select (select count(*) from gone) + (select count(*) from marked)`,
-		postpone: update + merge(`$5::jsonb || jsonb_build_object('due', clock_timestamp() + $4::bigint * interval '1 microsecond')
-			|| case when $5::jsonb ? 'failures' and not {{mine}} ? 'failed' then jsonb_build_object('failed', now()) else '{}' end`) +
+		postpone: update + merge(`$5::jsonb || jsonb_build_object('due', clock_timestamp() + $4::bigint * interval '1 microsecond')`) +
 			` where ` + t.Fence(),
 		park: update + merge(`$4::jsonb || jsonb_build_object('due', 'infinity', 'parked', now())`) + ` where ` + t.Fence(),
 	}

@@ -44,7 +44,8 @@ func store(topic string, msg *message.Message) stored {
 // derivedIDs is the namespace of the ids of rows inserted by hand without one.
 var derivedIDs = uuid.NewSHA1(uuid.NameSpaceURL, []byte("github.com/pgmill/pgmill/outboxforwarder"))
 
-// message returns a new message each time, since a publisher may keep or change it.
+// message returns a new message each time, since a publisher may keep it or
+// change its metadata. The payload is shared, as it is by Watermill's Copy.
 func (s *stored) message(id int64, created time.Time) (topic string, msg *message.Message) {
 	md, own := wire.DecodeHeaders(s.headers)
 	topic = s.topic

@@ -15,11 +15,15 @@ import (
 	"github.com/pgmill/pgmill/internal/telemetry"
 )
 
-// maxOutageDelay caps the wait of a message whose failures may be an outage.
-const maxOutageDelay = 15 * time.Second
+const (
+	// maxOutageDelay caps the backoff of a message whose failures may be an outage.
+	maxOutageDelay = 5 * time.Second
+	// Such messages are retried at most this often, taken together.
+	minRetrySpacing = 200 * time.Microsecond
+)
 
-// judge returns the new record of a job that was not delivered.
-func (l *lane) judge(j *job) (r record, park bool) {
+// nextRecord returns the new record of a job that was not delivered.
+func (l *lane) nextRecord(j *job) (r record, park bool) {
 	c := &j.Value
 	if j.Outcome == feed.Released {
 		return record{}, false
@@ -40,7 +44,11 @@ func (l *lane) wait(r record, blamed bool) time.Duration {
 	case blamed:
 		return retry.Delay(r.Attempts, c.RetryDelay, c.MaxRetryDelay)
 	}
-	return retry.Delay(r.Failures, c.RetryDelay, min(c.MaxRetryDelay, maxOutageDelay))
+	// The oldest due rows go first. However many are failing, their retries must
+	// leave the workers time to reach the rows behind them.
+	spacing := max(minRetrySpacing, 2*doubtPause/time.Duration(c.Concurrency*c.BatchSize))
+	backoff := retry.Delay(r.Failures, c.RetryDelay, min(c.MaxRetryDelay, maxOutageDelay))
+	return max(backoff, time.Duration(l.health.failing())*spacing)
 }
 
 func (r record) json() string {
@@ -62,7 +70,7 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 	for _, j := range jobs {
 		if j.Outcome == feed.Done {
 			done = append(done, j)
-		} else if r, park := l.judge(j); park {
+		} else if r, park := l.nextRecord(j); park {
 			parked[j] = new(int64)
 			b.Queue(l.sql.park, feed.Group[claim]{j}.Args(r.json())...).Exec(sidepool.Affected(parked[j]))
 		} else {
@@ -87,6 +95,7 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 		if rows := parked[j]; rows == nil {
 			l.place.Retried(ctx)
 		} else if *rows > 0 {
+			l.health.forget(j)
 			l.place.SetAside(ctx, telemetry.Parked, 1)
 			l.logger.Error("Message is now parked, and holds back its key", j.Value.failure, watermill.LogFields{"message_uuid": j.Value.id, "id": j.ID})
 		}

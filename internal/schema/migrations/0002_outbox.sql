@@ -8,8 +8,8 @@ create table {{schema}}.outbox (
     headers    jsonb not null,
     payload    bytea not null,
     -- Null until a forwarder takes the row up. Then an object for each
-    -- destination, with any of: due, claims, failures, attempts, failed, error,
-    -- parked and done.
+    -- destination, with any of: due, claims, failures, attempts, error, parked
+    -- and done.
     progress   jsonb
 );
 
