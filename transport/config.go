@@ -10,6 +10,7 @@ import (
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/intentstore"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 	"github.com/pgmill/pgmill/transport/internal/amqproad"
@@ -79,6 +80,9 @@ func (c Config) Validate() error {
 	if c.Service != "" && !validName.MatchString(c.Service) {
 		errs = append(errs, failure.Config("service", "must be %s", nameRule))
 	}
+	if c.Service == pgmq.Unrouted.String() {
+		errs = append(errs, failure.Config("service", "cannot be %q, which is the queue of unrouted messages", c.Service))
+	}
 	if _, known := lookUp(c.name()); !known {
 		errs = append(errs, failure.Config("transport", "must be one of %s", strings.Join(Names(), ", ")))
 	}
@@ -87,6 +91,8 @@ func (c Config) Validate() error {
 	_, sqlErr := c.SQL.WithDefaults()
 	return errors.Join(append(errs,
 		consumerErr, c.validatePGMQ(), amqpErr, sqlErr,
+		inSection("inbox", c.Inbox.Validate()),
+		inSection("intents", c.Intents.Validate()),
 	)...)
 }
 

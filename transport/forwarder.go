@@ -27,6 +27,9 @@ func (t *Transport) NewForwarder() (*outboxforwarder.Forwarder, error) {
 func (c Config) forwarder() outboxforwarder.Config {
 	f := c.Forwarder
 	f.Schema = cmp.Or(f.Schema, c.Outbox.Schema)
+	if c.name() == PGMQQueue || c.name() == PGMQTopics {
+		f.KeyHeader = cmp.Or(f.KeyHeader, c.PGMQ.Subscriber.KeyHeader)
+	}
 	f.KeyHeader = cmp.Or(f.KeyHeader, c.Consumer.KeyHeader)
 	if c.name() == Local {
 		f.MaxAttempts = cmp.Or(f.MaxAttempts, c.Consumer.MaxDeliveries)

@@ -3,6 +3,7 @@ package transport
 import (
 	"bytes"
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -35,6 +36,10 @@ func Load(path string) (Config, error) {
 	data, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
 	if err != nil {
 		return Config{}, fmt.Errorf("%w: %w", failure.ErrConfig, err)
+	}
+	if len(bytes.TrimSpace(data)) == 0 {
+		// More likely a failed deployment than a wish for every default.
+		return Config{}, failure.Config(path, "is empty")
 	}
 	config, err := Parse(data, os.Environ())
 	if err != nil {
@@ -75,6 +80,9 @@ func (l loader) readFile(data []byte) error {
 	if len(data) > maxFileBytes {
 		return failure.Config("file", "is larger than %d bytes", maxFileBytes)
 	}
+	if json.Valid(bytes.TrimPrefix(data, []byte("\uFEFF"))) {
+		data = []byte(jsonSlashes.Replace(string(data)))
+	}
 	decoder := yaml.NewDecoder(bytes.NewReader(data))
 	for read := false; ; {
 		var document yaml.Node
@@ -96,6 +104,9 @@ func (l loader) readFile(data []byte) error {
 		read = true
 	}
 }
+
+// jsonSlashes removes the one escape of JSON's that the YAML parser lacks.
+var jsonSlashes = strings.NewReplacer(`\\`, `\\`, `\/`, `/`)
 
 // quotedInput matches the one place where the parser's errors repeat the input.
 var quotedInput = regexp.MustCompile(`(?s)anchor '.*`)
@@ -155,6 +166,9 @@ func (s setting) setNode(node *yaml.Node) error {
 	if s.value.Kind() != reflect.Slice {
 		return errors.New("must be a single value")
 	}
+	if len(node.Content) == 0 {
+		return nil
+	}
 	var items []string
 	if node.Decode(&items) != nil || len(items) != len(node.Content) {
 		return errors.New("must be a list of names")
@@ -199,9 +213,9 @@ func (l loader) readVariables(environ []string) error {
 }
 
 // foreignVariable matches what follows the prefix in variables that are no
-// settings: the test servers' cache, and those that Kubernetes sets in every pod
-// when there is a Service whose name starts with pgmill.
-var foreignVariable = regexp.MustCompile(`^CACHE$|(^|_)(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_\d+_.+)?)$`)
+// settings: those of the project's tests, and those that Kubernetes sets in every
+// pod when there is a Service whose name starts with pgmill.
+var foreignVariable = regexp.MustCompile(`^CACHE$|^TEST_|(^|_)(SERVICE_HOST|SERVICE_PORT(_.+)?|PORT(_\d+_.+)?)$`)
 
 // hint suggests the setting that shares the most of its two ends with a folded
 // key, if that is nearly all of it.

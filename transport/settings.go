@@ -73,6 +73,8 @@ func (s setting) set(text string) error {
 	switch v := s.value; {
 	case text == "":
 		v.SetZero()
+	case strings.Contains(text, "://") && v.Type() != reflect.TypeFor[Secret]():
+		return errMisplacedURL
 	case v.Kind() == reflect.String:
 		v.SetString(text)
 	case v.Kind() == reflect.Slice:
@@ -90,7 +92,7 @@ func (s setting) set(text string) error {
 		}
 		v.SetInt(int64(d))
 	default:
-		n, err := strconv.ParseInt(text, 10, v.Type().Bits())
+		n, err := strconv.ParseInt(strings.TrimSuffix(text, ".0"), 10, v.Type().Bits())
 		if err != nil || n < 0 {
 			return errors.New("must be a whole number in plain digits, and not negative")
 		}
@@ -104,10 +106,16 @@ func (s setting) setList(items []string) error {
 		if items[i] = strings.TrimSpace(items[i]); items[i] == "" {
 			return errors.New("has an empty item")
 		}
+		if strings.Contains(items[i], "://") {
+			return errMisplacedURL
+		}
 	}
 	s.value.Set(reflect.ValueOf(items))
 	return nil
 }
+
+// errMisplacedURL keeps a password away from checks that quote what they refuse.
+var errMisplacedURL = errors.New("cannot be a URL")
 
 var booleans = map[string]bool{"true": true, "yes": true, "on": true, "1": true, "false": false, "no": false, "off": false, "0": false}
 

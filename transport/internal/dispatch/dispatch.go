@@ -23,9 +23,10 @@ import (
 )
 
 const (
-	// MaxHeld and MaxHeldBytes bound what a transport fetches to get past the
-	// messages that wait behind failing keys.
-	MaxHeld      = 65535
+	// MaxHeld is how many messages a transport fetches, at most, to get past
+	// those that wait behind failing keys.
+	MaxHeld = 65535
+	// MaxHeldBytes is the same bound in bytes.
 	MaxHeldBytes = 64 << 20
 
 	// forgetAfter is when a retry that never came is taken to have happened on
