@@ -139,6 +139,17 @@ func TestOutageUsesNoAttemptEvenIfItOutlastsTheLease(t *testing.T) {
 	assert.Equal(t, []string{"a"}, w.effects())
 }
 
+func TestAttemptThatADatabaseRestartEndedIsNotCounted(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.record("a")
+	w.exec(`update pgmill.intents set state = 'running', claimed_at = began, handed_over_at = began
+		from (select pg_postmaster_start_time() - interval '2 hours') as before (began)`)
+	w.serve(intentstore.Config{MaxAttempts: 1}, apply)
+	w.drained()
+	assert.Equal(t, []string{"a"}, w.effects())
+}
+
 func TestCommandThatAlwaysLosesItsConnectionIsKeptInTheEnd(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)

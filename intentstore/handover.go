@@ -80,7 +80,7 @@ func (s *Store) Complete(ctx context.Context, h HandOver) error {
 type outcome struct {
 	cause              error // Nil leaves the last failure as it is.
 	giveBack, conflict bool
-	pass               bool // No handler wanted the command, or its connection was lost.
+	pass               bool // It came to nothing: no handler wanted it, or it was stopped or cut off.
 	keep               bool
 	delay              time.Duration // Until the next hand-over, unless pass or keep is set.
 }

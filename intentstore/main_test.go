@@ -36,7 +36,7 @@ type world struct {
 
 func newWorld(t *testing.T, tune ...func(*pgxpool.Config)) *world {
 	t.Helper()
-	w := &world{t: t, url: testenv.BareURL(t), log: testenv.Logger(t)}
+	w := &world{t: t, url: testenv.URL(t), log: testenv.Logger(t)}
 	w.pool = testenv.Connect(t, w.url, tune...)
 	require.NoError(t, pgmill.Migrate(t.Context(), w.pool))
 	w.exec(`create table effects (n serial, id text not null)`)

@@ -34,7 +34,8 @@ func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) out
 	case errors.Is(err, errNoHandler):
 		return outcome{cause: err, giveBack: true, pass: true}
 	case errors.Is(ctx.Err(), context.Canceled), r.ctx.Err() != nil && errors.Is(err, failure.ErrClosed):
-		return outcome{giveBack: true}
+		// A transport that cancels every delivery looks like a shutdown, and must meet a bound.
+		return outcome{giveBack: true, pass: true}
 	case failure.IsPermanent(err):
 		return outcome{cause: err, keep: true}
 	case errors.Is(err, ErrConflict), code == serializationFailure, code == deadlockDetected:

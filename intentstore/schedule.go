@@ -81,7 +81,8 @@ const advanceSQL = `,
 	), kept as (
 		update {{schema}}.intents i
 		set state = 'kept', kept_at = now(), due_at = null, has_turn = false,
-			last_failure = case when i.state = 'running' then 'its lease ran out while the handler was running' else i.last_failure end
+			last_failure = case when i.state = 'running' then 'its lease ran out while the handler was running'
+				else coalesce(i.last_failure, 'it was stopped every time that it ran') end
 		where id = any (array(select id from judged where spent))
 		returning i.*
 	), claimed as (
@@ -100,7 +101,7 @@ const advanceSQL = `,
 	union all
 	(select id, '', '', '', '', false, now(), 'queued', 0, 0, null, null, '', null from queued limit 1)`
 
-// maxPasses is how many hand-overs in a row may find no handler, or lose their connection.
+// maxPasses is how many hand-overs in a row may come to nothing.
 const maxPasses = 100
 
 // A pass is one round trip of a resumer.

@@ -1,6 +1,7 @@
 package intentstore_test
 
 import (
+	"context"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/pgmqpubsub"
 )
 
 // serveOverTransport is serve, with a transport that delivers one message at a time.
@@ -57,6 +59,29 @@ func TestTransportCarriesRetriesAndKeepsOrder(t *testing.T) {
 
 	_, err := r.Subscribe(t.Context(), topic)
 	require.ErrorIs(t, err, pgmill.ErrConfig)
+}
+
+func TestPgmqCarriesHandOversAndTakesWhatHandlersReturn(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	publisher, err := pgmqpubsub.NewPublisher(w.pool, pgmqpubsub.PublisherConfig{}, w.log)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, publisher.Close()) })
+	subscriber, err := pgmqpubsub.NewSubscriber(w.pool, pgmqpubsub.SubscriberConfig{}, w.log)
+	require.NoError(t, err)
+	require.NoError(t, subscriber.SubscribeInitialize("events"))
+	r := w.runner(intentstore.Config{Transport: publisher, Outbox: publisher})
+	events := make(chan string, 8)
+	w.route(func(router *message.Router) {
+		router.AddMiddleware(r.Middleware)
+		router.AddHandler("handler", topic, subscriber, "events", publisher, func(msg *message.Message) ([]*message.Message, error) {
+			return []*message.Message{message.NewMessage("after "+msg.UUID, nil)}, apply(msg)
+		})
+		router.AddConsumerHandler("listener", "events", subscriber, func(msg *message.Message) error { events <- msg.UUID; return nil })
+	})
+	w.dispatch(r, "a", "2", "1")
+	assert.ElementsMatch(t, []string{"after 2", "after 1"}, []string{receive(t, events), receive(t, events)})
+	assert.Equal(t, []string{"2", "1"}, w.effects())
 }
 
 func TestLateOrRepeatedHandOverIsDroppedWithoutRunning(t *testing.T) {
@@ -127,6 +152,28 @@ func TestTransportFailureUsesNoAttemptAndARefusedCommandIsKept(t *testing.T) {
 	_, err := r.Middleware(consumer(apply))(receive(t, sent).Copy())
 	require.NoError(t, err)
 	assert.Equal(t, []string{"a"}, w.effects())
+}
+
+func TestCommandThatIsCancelledEveryTimeIsKeptInTheEnd(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	transport, sent := tap()
+	r := w.runner(intentstore.Config{Transport: transport, MaxAttempts: 1})
+	w.dispatch(r, "", "a")
+	for n := range 3 {
+		msg := receive(t, sent).Copy()
+		if n == 2 {
+			w.exec(`update pgmill.intents set passes = passes + 98`)
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		msg.SetContext(ctx)
+		_, err := r.Middleware(consumer(func(*message.Message) error { cancel(); return ctx.Err() }))(msg)
+		require.NoError(t, err)
+	}
+	w.exec(`update pgmill.intents set due_at = now() where kept_at is null`)
+	kept := w.await("a", intentstore.Kept)
+	assert.Zero(t, kept.Attempts)
+	assert.Contains(t, kept.LastFailure, "stopped every time")
 }
 
 func TestOtherMessagesPassThroughTheMiddleware(t *testing.T) {

@@ -12,7 +12,7 @@ create table {{schema}}.intents (
     kept_at        timestamptz,
     attempts       integer not null default 1,
     conflicts      integer not null default 0,
-    -- Hand-overs in a row that no handler wanted, or whose connection was lost.
+    -- Hand-overs in a row that came to nothing: unwanted, stopped or cut off.
     passes         integer not null default 0,
     heavy          boolean not null,
     -- Set from the first claim until the command completes or is kept, so that
