@@ -1,0 +1,87 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// need is the privileges that a job takes on the tables whose names match a pattern.
+type need struct {
+	job, schema, tables, privileges string
+}
+
+// ownSchema stands for each schema of pgmill's.
+const ownSchema = ""
+
+const everything = "select, insert, update, delete"
+
+var needs = []need{
+	{"write to the outbox", ownSchema, "migrations", "select"},
+	{"write to the outbox", ownSchema, "outbox", "insert"},
+	{"forward", ownSchema, "migrations", "select"},
+	{"forward", ownSchema, "outbox", "select, update, delete"},
+	{"forward", ownSchema, "outbox_sent", everything},
+	{"use the inbox", ownSchema, "migrations", "select"},
+	{"use the inbox", ownSchema, "inbox", everything},
+	{"run intents", ownSchema, "migrations", "select"},
+	{"run intents", ownSchema, "intents|intent_renewals", everything},
+	{"use the sql transport", ownSchema, "migrations", "select"},
+	{"use the sql transport", ownSchema, "sql_.*", everything},
+	{"publish to pgmq", "pgmq", "meta|topic_bindings", "select"},
+	{"publish to pgmq", "pgmq", "q_.*", "select, insert"},
+	{"consume from pgmq", "pgmq", "meta|topic_bindings", "select"},
+	{"consume from pgmq", "pgmq", "q_.*", "select, update, delete"},
+	{"consume from pgmq", "pgmq", "a_.*", everything},
+}
+
+// lacking returns the statements that would give role what it lacks of n.
+func (n need) lacking(ctx context.Context, e *env, role string, schemas []string) ([]string, error) {
+	if n.schema != ownSchema {
+		schemas = []string{n.schema}
+	}
+	rows, _ := e.pool.Query(ctx, `
+		select format('grant usage on schema %I to %I;', nspname, $1::text)
+		from pg_namespace where nspname = any ($2::text[]) and not has_schema_privilege($1::text, oid, 'usage')
+		union all
+		(select format('grant %s on %I.%I to %I;', string_agg(privilege, ', '), nspname, relname, $1::text)
+		from pg_class c join pg_namespace s on s.oid = c.relnamespace, unnest(string_to_array($4::text, ', ')) as privilege
+		where nspname = any ($2::text[]) and relkind in ('r', 'p') and relname ~ ('^(' || $3::text || ')$')
+			and not has_table_privilege($1::text, c.oid, privilege)
+		group by nspname, relname order by nspname, relname)`, role, schemas, n.tables, n.privileges)
+	return pgx.CollectRows(rows, pgx.RowTo[string])
+}
+
+// checkGrants only warns, since a role may well be meant for some jobs alone.
+func (x *exam) checkGrants(ctx context.Context) error {
+	var role string
+	err := x.pool.QueryRow(ctx, `select pg_get_userbyid(quote_ident(coalesce(nullif($1::text, ''), current_user))::regrole)::text`, string(x.Role)).Scan(&role)
+	if err != nil {
+		return err
+	}
+	var jobs []string
+	fixes := map[string][]string{}
+	for _, n := range needs {
+		statements, err := n.lacking(ctx, x.env, role, x.schemas)
+		if err != nil {
+			return err
+		}
+		for _, statement := range statements {
+			if fixes[n.job] == nil {
+				jobs = append(jobs, n.job)
+			}
+			if !slices.Contains(fixes[n.job], statement) {
+				fixes[n.job] = append(fixes[n.job], statement)
+			}
+		}
+	}
+	for _, job := range jobs {
+		x.found(warning, fmt.Sprintf("%s lacks grants to %s", role, job), fixes[job]...)
+	}
+	if len(jobs) == 0 {
+		x.found(fine, role+" has every grant")
+	}
+	return nil
+}

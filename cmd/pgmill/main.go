@@ -1,0 +1,121 @@
+// Command pgmill is the operator's tool for a database that pgmill works in. It
+// migrates schemas, forwards an outbox, and finds, retries and discards what was
+// set aside. Run "pgmill --help", or see docs/command.md.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+	"golang.org/x/term"
+
+	"github.com/pgmill/pgmill"
+)
+
+const (
+	exitFailed      = 1
+	exitUsage       = 2
+	exitInterrupted = 130
+)
+
+const description = `Operate pgmill's queues, outboxes, inboxes and intents.
+
+Exit codes: 0 done, 1 failed or not found, 2 wrong usage or config, 130 interrupted.`
+
+type cli struct {
+	globals
+	Version kong.VersionFlag `help:"Print the version."`
+
+	Migrate migrateCmd `cmd:"" group:"Run" help:"Create or upgrade pgmill's tables."`
+	Forward forwardCmd `cmd:"" group:"Run" help:"Move an outbox into the configured transport, until stopped."`
+	Prune   pruneCmd   `cmd:"" group:"Run" help:"Delete old records of finished work."`
+
+	Status statusCmd `cmd:"" group:"Look" help:"Count what is waiting and what was set aside."`
+	Trace  traceCmd  `cmd:"" group:"Look" help:"Show everywhere that a message has been."`
+	Doctor doctorCmd `cmd:"" group:"Look" help:"Check the database's set-up, and say what to do."`
+
+	Dead     asideCmd `cmd:"" group:"Mend" set:"entries=dead letters" help:"Messages that a consumer gave up on."`
+	Unrouted asideCmd `cmd:"" group:"Mend" set:"entries=unrouted messages" help:"Messages whose topic no queue was bound to."`
+	Parked   asideCmd `cmd:"" group:"Mend" set:"entries=parked rows" help:"Outbox rows that a destination refused. Each holds back its key."`
+	Kept     asideCmd `cmd:"" group:"Mend" set:"entries=kept intents" help:"Commands that ran out of attempts."`
+}
+
+type globals struct {
+	DatabaseURL string  `env:"DATABASE_URL" placeholder:"URL" help:"The Postgres database."`
+	Config      given   `placeholder:"FILE" help:"A service's YAML or JSON config. PGMILL_* variables override it."`
+	Schema      []given `placeholder:"NAME" sep:"none" help:"A schema of pgmill's to work on. Repeat it for several."`
+	JSON        bool    `help:"Print JSON."`
+}
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+	var keyboard io.Reader
+	if term.IsTerminal(int(os.Stdin.Fd())) {
+		keyboard = os.Stdin
+	}
+	os.Exit(run(ctx, os.Args[1:], newConsole(keyboard, os.Stdout, os.Stderr)))
+}
+
+// run carries out a command line, and returns the exit code.
+func run(ctx context.Context, args []string, con *console) int {
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	var line cli
+	var helped bool
+	parser := kong.Must(&line, kong.Name("pgmill"), kong.Description(description), kong.Vars{"version": version()},
+		kong.Writers(con.out, con.log), kong.Exit(func(int) { helped = true }),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true, FlagsLast: true}))
+	command, err := parser.Parse(args)
+	if helped {
+		return 0
+	}
+	if err != nil {
+		return report(ctx, con, usage("%v; see pgmill --help", err))
+	}
+	con.json = line.JSON
+	e, err := newEnv(line.globals, con)
+	if err != nil {
+		return report(ctx, con, err)
+	}
+	defer e.close()
+	command.BindTo(ctx, (*context.Context)(nil))
+	noun, _, _ := strings.Cut(command.Command(), " ")
+	err = command.Run(e, kinds[noun])
+	return report(ctx, con, errors.Join(err, con.out.err))
+}
+
+func report(ctx context.Context, con *console, err error) int {
+	if err == nil {
+		return 0
+	}
+	// Indented, a line break in foreign text cannot pass for a line of the command's.
+	con.note("pgmill: %s", strings.ReplaceAll(strings.TrimPrefix(err.Error(), "pgmill: "), "\n", "\n  "))
+	switch {
+	case ctx.Err() != nil:
+		return exitInterrupted
+	case errors.Is(err, pgmill.ErrConfig), errors.As(err, new(usageError)):
+		return exitUsage
+	}
+	return exitFailed
+}
+
+type usageError struct{ error }
+
+func usage(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		return "pgmill " + info.Main.Version
+	}
+	return "pgmill"
+}
