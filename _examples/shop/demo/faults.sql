@@ -1,0 +1,45 @@
+-- The demo's faults are triggers, so that the services contain none.
+create schema demo;
+
+-- What the customers were told: that the order was accepted, or that it failed.
+create table demo.answers (order_id text primary key, accepted boolean not null);
+
+-- An order that fails at COMMIT, after its event has been published.
+create function demo.refuse() returns trigger language plpgsql as $$
+begin
+    raise 'demo: this order is rolled back';
+end $$;
+
+create constraint trigger roll_back after insert on storefront.orders initially deferred
+for each row when (new.customer = 'Rolled Back') execute function demo.refuse();
+
+-- A handler that fails once, after its write. Only a sequence outlasts the
+-- rollback, so each failure has one that is named after its table and its order.
+create function demo.fail_once() returns trigger language plpgsql as $$
+begin
+    if nextval(to_regclass(format('demo.%I', tg_table_name || ' ' || new.order_id))) = 1 then
+        raise 'demo: this handler fails once';
+    end if;
+    return null;
+end $$;
+
+create trigger fail_once after insert on fulfilment.reservations for each row execute function demo.fail_once();
+create trigger fail_once after insert on fulfilment.shipments for each row execute function demo.fail_once();
+-- By then the provider has taken the money.
+create trigger fail_once after update on payments.payments
+for each row when (new.status = 'captured') execute function demo.fail_once();
+
+-- An event that is sent twice, under one message id.
+create table demo.repeats (message_id text not null);
+
+create function demo.repeat() returns trigger language plpgsql as $$
+begin
+    execute format('insert into %I.outbox (topic, headers, payload) values ($1, $2, $3)', tg_table_schema)
+    using new.topic, new.headers, new.payload;
+    insert into demo.repeats values (new.headers->>'messageId');
+    return null;
+end $$;
+
+create trigger repeat after insert on storefront.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();
+create trigger repeat after insert on fulfilment.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();
+create trigger repeat after insert on payments.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();

@@ -1,0 +1,99 @@
+// Package fulfilment reserves an order's stock, all or nothing, and then ships
+// or releases it.
+package fulfilment
+
+import (
+	"context"
+	_ "embed"
+
+	"github.com/ThreeDotsLabs/watermill/components/cqrs"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/_examples/shop/contracts"
+	"github.com/pgmill/pgmill/_examples/shop/service"
+	"github.com/pgmill/pgmill/inboxmiddleware"
+)
+
+//go:embed tables.sql
+var tables string
+
+// Service is the warehouse.
+var Service = service.Service{Name: "fulfilment", Tables: tables, Setup: setup}
+
+type warehouse struct{ events *cqrs.EventBus }
+
+func setup(kit *service.Kit) ([]inboxmiddleware.Handler, error) {
+	w := warehouse{events: kit.Events}
+	return []inboxmiddleware.Handler{
+		inboxmiddleware.On("fulfilment.reserve", w.reserve),
+		inboxmiddleware.On("fulfilment.ship", w.ship),
+		inboxmiddleware.On("fulfilment.release", release),
+	}, nil
+}
+
+func (w warehouse) reserve(ctx context.Context, e *contracts.OrderPlaced) error {
+	available, err := lockStock(ctx, e.Lines)
+	if err != nil {
+		return err
+	}
+	for _, line := range e.Lines {
+		if available[line.SKU] < line.Quantity {
+			return w.events.Publish(ctx, contracts.StockShort{Order: e.Order, SKU: line.SKU})
+		}
+	}
+	_, err = pgmill.Tx(ctx).Exec(ctx, `
+		with reserved as (
+			insert into fulfilment.reservations (order_id, sku, quantity)
+			select $1, sku, quantity from jsonb_to_recordset($2) as line (sku text, quantity integer)
+			returning sku, quantity)
+		update fulfilment.stock set available = available - quantity from reserved where stock.sku = reserved.sku`,
+		e.OrderID, e.Lines)
+	if err != nil {
+		return err
+	}
+	return w.events.Publish(ctx, contracts.StockReserved{Order: e.Order})
+}
+
+func (w warehouse) ship(ctx context.Context, e *contracts.OrderConfirmed) error {
+	var id int64
+	err := pgmill.Tx(ctx).QueryRow(ctx, `insert into fulfilment.shipments (order_id) values ($1) returning id`, e.OrderID).Scan(&id)
+	if err != nil {
+		return err
+	}
+	return w.events.Publish(ctx, contracts.ShipmentBooked{Order: e.Order, Shipment: id})
+}
+
+func release(ctx context.Context, e *contracts.OrderCancelled) error {
+	tx := pgmill.Tx(ctx)
+	rows, _ := tx.Query(ctx, `delete from fulfilment.reservations where order_id = $1 returning sku, quantity`, e.OrderID)
+	lines, err := pgx.CollectRows(rows, pgx.RowToStructByPos[contracts.Line])
+	if err != nil || len(lines) == 0 {
+		return err
+	}
+	if _, err := lockStock(ctx, lines); err != nil {
+		return err
+	}
+	_, err = tx.Exec(ctx, `
+		update fulfilment.stock set available = available + quantity
+		from jsonb_to_recordset($1) as line (sku text, quantity integer) where stock.sku = line.sku`, lines)
+	return err
+}
+
+// lockStock returns what is available of the lines' products. It locks them in a
+// fixed order, so that two orders cannot deadlock.
+func lockStock(ctx context.Context, lines []contracts.Line) (map[string]int, error) {
+	skus := make([]string, len(lines))
+	for i, line := range lines {
+		skus[i] = line.SKU
+	}
+	rows, _ := pgmill.Tx(ctx).Query(ctx, `select sku, available from fulfilment.stock where sku = any($1) order by sku for update`, skus)
+	available := map[string]int{}
+	var sku string
+	var units int
+	_, err := pgx.ForEachRow(rows, []any{&sku, &units}, func() error {
+		available[sku] = units
+		return nil
+	})
+	return available, err
+}
