@@ -79,6 +79,7 @@ type Entry struct {
 
 // Filter selects rows. All its fields must match, and a zero field matches every row.
 type Filter struct {
+	// IDs that is empty but not nil matches nothing.
 	IDs []int64
 	// AfterID continues a listing after its last entry.
 	AfterID                       int64

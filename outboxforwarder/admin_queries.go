@@ -24,7 +24,7 @@ const (
 // matching selects the entries that match Filter.args.
 func matching(entries string) string {
 	return ` from (` + entries + `) as entry
-		where (coalesce(cardinality($1::bigint[]), 0) = 0 or id = any($1::bigint[])) and id > $2::bigint
+		where ($1::bigint[] is null or id = any($1::bigint[])) and id > $2::bigint
 			and ($3::text = '' or headers->>'messageId' = $3::text) and ($4::text = '' or topic = $4::text)
 			and ($5::text = '' or destination = $5::text) and strpos(error, $6::text) > 0
 			and ($7::timestamptz is null or at >= $7::timestamptz) and ($8::timestamptz is null or at < $8::timestamptz)`

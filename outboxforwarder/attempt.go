@@ -77,7 +77,7 @@ func (a *attempt) screen(j *job) bool {
 		j.Outcome = feed.Done
 		return false
 	}
-	c.topic, c.msg = c.message(j.ID, c.created)
+	c.topic, c.msg = c.outgoing(j.ID)
 	c.id = c.msg.UUID
 	wanted, err := a.wants(c.topic, c.msg)
 	switch {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/feed"
 	"github.com/pgmill/pgmill/internal/sidepool"
+	"github.com/pgmill/pgmill/internal/wire"
 )
 
 // horizon is about how long one call to a destination should take at most.
@@ -42,6 +43,15 @@ type claim struct {
 	// failure is why the job Failed, and blamed says that it counts as an attempt.
 	failure error
 	blamed  bool
+}
+
+// outgoing returns the message to send. A wait that was served in the outbox is
+// taken off, or a destination that knows of delays would serve it again.
+func (c *claim) outgoing(id int64) (topic string, msg *message.Message) {
+	if topic, msg = c.message(id, c.created); c.ready.After(c.created) {
+		delete(msg.Metadata, wire.DelayedFor)
+	}
+	return topic, msg
 }
 
 // record is what a row remembers of one destination.

@@ -28,7 +28,7 @@ func messages(jobs []*job) []*message.Message {
 	msgs := make([]*message.Message, len(jobs))
 	for i, j := range jobs {
 		if msgs[i], j.Value.msg = j.Value.msg, nil; msgs[i] == nil {
-			_, msgs[i] = j.Value.message(j.ID, j.Value.created)
+			_, msgs[i] = j.Value.outgoing(j.ID)
 		}
 	}
 	return msgs

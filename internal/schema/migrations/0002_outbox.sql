@@ -59,7 +59,11 @@ begin
     ) || given;
 
     insert into {{schema}}.outbox (due_at, topic, headers, payload)
-    values (nullif(given->>'_watermill_delayed_until', '')::timestamptz, topic, given, body);
+    values (
+        coalesce(
+            nullif(given->>'_watermill_delayed_until', '')::timestamptz,
+            moment + nullif(given->>'_watermill_delayed_for', '')::interval),
+        topic, given, body);
     return given->>'messageId';
 end
 $$;

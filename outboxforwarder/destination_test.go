@@ -1,0 +1,176 @@
+package outboxforwarder_test
+
+import (
+	"context"
+	"sync/atomic"
+	"testing"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/envelopemarshal"
+	"github.com/pgmill/pgmill/inboxmiddleware"
+	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/outboxforwarder"
+)
+
+func TestEachDestinationGetsWhatItsFilterWantsOnce(t *testing.T) {
+	o := newOutbox(t)
+	all, some, msgs := &broker{}, &broker{}, series(1500, 11)
+	c := to(all, destination{Name: "queue", Publisher: queue(t, o.pool)}, destination{
+		Name: "some", Publisher: some,
+		Filter: func(topic string, msg *message.Message) bool {
+			return topic == "orders" && msg.Metadata["aggregateId"] == "k3"
+		},
+	})
+	o.run(c)
+	o.run(c)
+	o.write(msgs...)
+	o.settles(0, 0)
+	assert.Equal(t, byKey(msgs), byKey(all.messages()))
+	assert.Equal(t, byKey(msgs), byKey(queued(t, o.pool)))
+	assert.Equal(t, byKey(msgs)["k3"], some.ids())
+	assert.Zero(t, o.count(`select count(*) from pgmill.outbox`))
+	assert.Empty(t, o.log.Errors())
+}
+
+func TestADestinationThatIsDownDelaysNoOtherAndAloneIsRetried(t *testing.T) {
+	o := newOutbox(t)
+	var down atomic.Bool
+	down.Store(true)
+	failing, healthy, msgs := &broker{refuse: whileDown(&down, errDown)}, &broker{}, series(300, 5)
+	o.run(to(failing, destination{Name: "healthy", Publisher: healthy}))
+	o.write(msgs...)
+	healthy.await(t, 300)
+	o.outlastsRetries(5)
+	assert.EqualValues(t, 300, o.stats().Pending)
+
+	down.Store(false)
+	o.settles(0, 0)
+	assert.Equal(t, byKey(msgs), byKey(failing.messages()))
+	assert.Equal(t, byKey(msgs), byKey(healthy.messages()))
+}
+
+func TestABestEffortDestinationGetsEachMessageOnce(t *testing.T) {
+	o := newOutbox(t)
+	screen, msgs := &broker{}, series(200, 200)
+	retried := &broker{refuse: refusing(errRefused, "m0007")}
+	o.write(msgs...)
+	f := o.run(to(retried, destination{Name: "other", Publisher: &broker{}}, destination{Name: "screen", Publisher: screen, BestEffort: true}))
+	o.settles(0, 1)
+	screen.await(t, 200)
+	require.NoError(t, f.Close())
+	assert.ElementsMatch(t, idsOf(msgs), screen.ids())
+}
+
+func TestABestEffortDestinationNeverHoldsARow(t *testing.T) {
+	o := newOutbox(t)
+	b := &broker{}
+	hanging := outboxforwarder.Func(func(ctx context.Context, _ string, _ *message.Message) error {
+		<-ctx.Done()
+		return ctx.Err()
+	})
+	o.run(to(b,
+		destination{Name: "hanging", Publisher: hanging, BestEffort: true},
+		destination{Name: "failing", Publisher: &broker{refuse: refusing(pgmill.Permanent(errRefused), "m0000")}, BestEffort: true}))
+	o.write(series(50, 5)...)
+	o.settles(0, 0)
+	assert.Len(t, b.messages(), 50)
+}
+
+func TestRemovingADestinationFreesItsRowsExceptParkedOnes(t *testing.T) {
+	o := newOutbox(t)
+	kept := &broker{}
+	o.write(keyed("a", "a1"), keyed("a", "a2"), keyed("a", "a3"))
+	f := o.run(to(kept, destination{Name: "old", Publisher: &broker{refuse: refusing(pgmill.Permanent(errRefused), "a1")}}))
+	kept.await(t, 3)
+	o.settles(2, 1)
+	require.NoError(t, f.Close())
+
+	o.run(to(kept))
+	o.settles(0, 1)
+	discarded, err := o.admin.Discard(t.Context(), filter{Destination: "old"})
+	require.NoError(t, err)
+	assert.EqualValues(t, 1, discarded)
+	assert.Zero(t, o.count(`select count(*) from pgmill.outbox`))
+	assert.Equal(t, []string{"a1", "a2", "a3"}, kept.ids())
+}
+
+type Shipped struct{ Parcel string }
+
+// receiver returns a Receiver that fails for the parcel "bad" and counts how
+// often, and a way to make its messages.
+func (o *outbox) receiver(failures *atomic.Int32) (*inboxmiddleware.Receiver, func(parcel string) *message.Message) {
+	contracts, err := envelopemarshal.New(envelopemarshal.Contract[Shipped]("shipping.shipped", 1))
+	require.NoError(o.t, err)
+	inbox, err := inboxmiddleware.NewInbox(o.pool, inboxmiddleware.Config{}, nil)
+	require.NoError(o.t, err)
+	o.t.Cleanup(func() { require.NoError(o.t, inbox.Close()) })
+	r, err := inboxmiddleware.NewReceiver(inboxmiddleware.ReceiverConfig{}, nil)
+	require.NoError(o.t, err)
+	require.NoError(o.t, r.Register(inbox, contracts, inboxmiddleware.On("track", func(_ context.Context, e *Shipped) error {
+		if e.Parcel == "bad" {
+			failures.Add(1)
+			return errRefused
+		}
+		return nil
+	})))
+	return r, func(parcel string) *message.Message {
+		msg, err := contracts.Marshal(Shipped{parcel})
+		require.NoError(o.t, err)
+		return msg
+	}
+}
+
+func TestOnTheLocalRoadAFailingHandlerRunsExactlyMaxAttemptsTimes(t *testing.T) {
+	o := newOutbox(t)
+	var failures atomic.Int32
+	r, shipped := o.receiver(&failures)
+	o.run(to(r))
+	o.write(shipped("bad"))
+	o.settles(0, 1)
+	assert.EqualValues(t, 3, failures.Load(), "even as the only message")
+	assert.Contains(t, o.parked()[0].Error, errRefused.Error())
+
+	msgs := make([]*message.Message, 100)
+	for i := range msgs {
+		msgs[i] = shipped("good")
+	}
+	msgs[60] = shipped("bad")
+	msgs[60].Metadata.Set("aggregateId", "held")
+	msgs[61].Metadata.Set("aggregateId", "held")
+	o.write(msgs...)
+	o.settles(1, 2)
+	assert.EqualValues(t, 6, failures.Load())
+	assert.Equal(t, 98, o.count(`select count(*) from pgmill.inbox`))
+}
+
+// then goes on to its second publisher only if its first succeeds.
+type then struct{ first, second message.Publisher }
+
+func (p then) Publish(topic string, msgs ...*message.Message) error {
+	if err := p.first.Publish(topic, msgs...); err != nil {
+		return err
+	}
+	return p.second.Publish(topic, msgs...)
+}
+
+func (then) Close() error { return nil }
+
+func TestAWrapperThatPassesOnTheReceiversErrorLosesNothing(t *testing.T) {
+	o := newOutbox(t)
+	r, shipped := o.receiver(new(atomic.Int32))
+	audit := &broker{}
+	o.write(shipped("good"), shipped("bad"), shipped("good"))
+	// An unnamed type belongs to no package, so it stands for a user's own.
+	c := to(struct{ message.Publisher }{then{r, audit}})
+	c.Concurrency = 1
+	f := o.forwarder(c)
+	testenv.Eventually(t, "the bad one to be parked", func() bool {
+		_, _ = f.ForwardOnce(t.Context()) // It reports the refusals.
+		return o.stats().Parked == 1
+	})
+	assert.Len(t, audit.messages(), 2)
+}
