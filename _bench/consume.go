@@ -1,0 +1,150 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/inboxmiddleware"
+	"github.com/pgmill/pgmill/pgmqpubsub"
+)
+
+const insertEffect = `insert into effects (id, note) values ($1, 'done')`
+
+func (t *trial) pgmqPublisher(pool *pgxpool.Pool) *pgmqpubsub.Publisher {
+	pub := must(pgmqpubsub.NewPublisher(pool, pgmqpubsub.PublisherConfig{}, quiet))(t)
+	t.closeLater(pub)
+	t.exec(`select pgmq.create('bench')`)
+	return pub
+}
+
+func (t *trial) pgmqSubscriber(pool *pgxpool.Pool, concurrency int) *pgmqpubsub.Subscriber {
+	sub := must(pgmqpubsub.NewSubscriber(pool, pgmqpubsub.SubscriberConfig{Concurrency: concurrency}, quiet))(t)
+	t.closeLater(sub)
+	return sub
+}
+
+// fillPgmq stores n messages, after passing each to change if that is not nil.
+func (t *trial) fillPgmq(n int, change func(*message.Message)) {
+	pub := t.pgmqPublisher(t.admin)
+	t.inBatches(n, func(msgs []*message.Message) error {
+		for i := 0; change != nil && i < len(msgs); i++ {
+			change(msgs[i])
+		}
+		return pub.Publish(topic, msgs...)
+	})
+}
+
+// consume times the subscribers until Close has recorded the last ack.
+func (t *trial) consume(c *tally, handle message.NoPublishHandlerFunc, middleware []message.HandlerMiddleware, subs ...message.Subscriber) {
+	t.timed(func() {
+		t.route(handle, middleware, subs...)
+		c.wait()
+		for _, sub := range subs {
+			t.check(sub.Close())
+		}
+	})
+	t.expect(`select count(*) from pgmq.a_bench`)
+}
+
+func drain(consumers int) func(*trial) {
+	return func(t *trial) {
+		t.fillPgmq(t.n, nil)
+		var subs []message.Subscriber
+		for range consumers {
+			subs = append(subs, t.pgmqSubscriber(t.pool(1), 0))
+		}
+		c := t.tally(true)
+		t.consume(c, c.handle, nil, subs...)
+	}
+}
+
+func drainUnderSnapshot(t *trial) {
+	tx := must(t.pool(1).BeginTx(t.ctx, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}))(t)
+	defer func() { t.check(tx.Rollback(t.ctx)) }()
+	must(tx.Exec(t.ctx, `select count(*) from orders`))(t)
+	drain(1)(t)
+}
+
+func drainPastDelayed(t *trial) {
+	t.fillPgmq(4*t.n, func(msg *message.Message) { msg.Metadata.Set("_watermill_delayed_for", "1h") })
+	drain(1)(t)
+}
+
+func drainPastBlockedKey(t *trial) {
+	t.fillPgmq(2*t.n, func(msg *message.Message) { msg.Metadata.Set("aggregateId", "blocked") })
+	t.fillPgmq(t.n, nil)
+	c := t.tally(true)
+	t.consume(c, func(msg *message.Message) error {
+		if msg.Metadata.Get("aggregateId") == "blocked" {
+			return errors.New("this key fails")
+		}
+		return c.handle(msg)
+	}, nil, t.pgmqSubscriber(t.pool(1), 0))
+}
+
+const (
+	sleepers = 64
+	nap      = 2 * time.Millisecond
+)
+
+func slowHandler(t *trial) {
+	t.fillPgmq(t.n, nil)
+	c := t.tally(true)
+	t.consume(c, func(msg *message.Message) error {
+		time.Sleep(nap)
+		return c.handle(msg)
+	}, nil, t.pgmqSubscriber(t.pool(1), sleepers))
+}
+
+func idealSleepers(t *trial) {
+	t.timed(func() {
+		t.spread(sleepers, t.n, func(int) error {
+			time.Sleep(nap)
+			return nil
+		})
+	})
+}
+
+// applyInInbox makes one insert in the transaction that pgmill provides.
+func applyInInbox(msg *message.Message) error {
+	_, err := pgmill.Tx(msg.Context()).Exec(msg.Context(), insertEffect, msg.UUID)
+	return err
+}
+
+// counted tallies the messages that the middleware inside it has committed.
+func counted(c *tally) message.HandlerMiddleware {
+	return func(next message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			if _, err := next(msg); err != nil {
+				c.t.fail(fmt.Errorf("handler: %w", err))
+				return nil, err
+			}
+			return nil, c.handle(msg)
+		}
+	}
+}
+
+func (t *trial) inbox(pool *pgxpool.Pool, opts ...inboxmiddleware.Option) message.HandlerMiddleware {
+	in := must(inboxmiddleware.NewInbox(pool, inboxmiddleware.Config{}, quiet))(t)
+	t.closeLater(in)
+	return in.Middleware("bench", opts...)
+}
+
+func inbox(grouped bool) func(*trial) {
+	return func(t *trial) {
+		t.fillPgmq(t.n, nil)
+		concurrency, opts := 16, []inboxmiddleware.Option(nil)
+		if grouped {
+			concurrency, opts = 256, append(opts, inboxmiddleware.Grouped())
+		}
+		pool, c := t.pool(16), t.tally(true)
+		t.consume(c, applyInInbox, []message.HandlerMiddleware{counted(c), t.inbox(pool, opts...)}, t.pgmqSubscriber(pool, concurrency))
+		t.expectEffects()
+	}
+}
