@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -241,6 +242,19 @@ func TestPublishInATransactionIsRefusedWhereItCannotRollBack(t *testing.T) {
 
 		require.ErrorIs(t, err, pgmill.ErrConfig)
 		assert.ErrorContains(t, err, "outbox")
+	})
+}
+
+func TestPublisherOutlivesAHandlerThatClosesIt(t *testing.T) {
+	onRoads(t, allRoads, func(t *testing.T, w *world) {
+		r := w.open(w.service).on(w.topic, apply("book"), w.inbox.Middleware("book")).start()
+
+		require.NoError(t, r.Publisher().Close())
+		w.commit(w.topic, event("1", "k"))
+
+		w.awaitEffects("book", "1")
+		pool := r.Publisher().(interface{ Pool() *pgxpool.Pool }).Pool()
+		assert.Equal(t, strings.HasPrefix(w.road, "pgmq"), pool != nil, "the forwarder hands over to pgmq in one transaction")
 	})
 }
 

@@ -3,6 +3,8 @@ package transport_test
 import (
 	"context"
 	"crypto/rand"
+	"flag"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -22,7 +24,12 @@ import (
 	"github.com/pgmill/pgmill/transport"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+func TestMain(m *testing.M) {
+	// These tests mostly wait for servers, so more of them can run than there are cores.
+	testing.Init()
+	check(flag.Set("test.parallel", "6"))
+	testenv.Main(m)
+}
 
 const patience = time.Minute
 
@@ -32,7 +39,7 @@ var allRoads = []string{transport.Local, transport.PGMQQueue, transport.PGMQTopi
 func onRoads(t *testing.T, roads []string, test func(t *testing.T, w *world)) {
 	t.Parallel()
 	for _, road := range roads {
-		if road == transport.PGMQTopics && !testenv.HasTopics(t) {
+		if road == transport.PGMQTopics && os.Getenv("PGMQ_SQL") != "" && !testenv.HasTopics(t) {
 			continue // PGMQ_SQL names a pgmq without topics, on which this transport refuses to open.
 		}
 		t.Run(road, func(t *testing.T) {

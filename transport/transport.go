@@ -76,7 +76,23 @@ func (t *Transport) Name() string { return t.config.Transport }
 // Publisher returns the transport's publisher. Only on pgmq can it join the
 // transaction in a message's context, and the other built-in ones refuse such a
 // message: code that should run on any transport publishes to the outbox.
-func (t *Transport) Publisher() message.Publisher { return t.road.Publisher() }
+//
+// Its Close does nothing, since a router closes the publisher of each handler
+// that stops. [Transport.Close] closes it.
+func (t *Transport) Publisher() message.Publisher { return publisher{t.road.Publisher()} }
+
+type publisher struct{ message.Publisher }
+
+func (publisher) Close() error { return nil }
+
+// Pool lets a forwarder hand messages to pgmq in its own transaction. It is nil
+// on other transports.
+func (p publisher) Pool() *pgxpool.Pool {
+	if pooled, ok := p.Publisher.(interface{ Pool() *pgxpool.Pool }); ok {
+		return pooled.Pool()
+	}
+	return nil
+}
 
 // Subscriber returns the subscriber for all of the service's handlers. A topic
 // may list several names with commas between, as a cqrs group's does.

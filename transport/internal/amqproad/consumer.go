@@ -222,5 +222,5 @@ func (s *session) Bury(ctx context.Context, it *dispatch.Item, attempts int, rea
 	letter := shelve(encode(wire.ID(it.Message), it.Message.Metadata, it.Message.Payload), it.Topic)
 	letter.Headers[headerReason] = failure.Text(reason)
 	letter.Headers[headerAttempts] = strconv.Itoa(attempts)
-	return s.burials.do(ctx, func(ch *channel) error { return s.topology.keep(ch, s.topology.errorQueue(), letter) })
+	return s.publisher.client.do(ctx, func(ch *channel) error { return s.topology.keep(ch, s.topology.errorQueue(), letter) })
 }

@@ -29,10 +29,7 @@ type Road struct {
 	consumer  dispatch.Config
 	topology  topology
 	publisher *publisher
-	// burials has its own connection, since a router may close the publisher
-	// before its last handlers have failed.
-	burials *client
-	logger  watermill.LoggerAdapter
+	logger    watermill.LoggerAdapter
 }
 
 // Open checks that the broker lets the service in. consumer has its defaults filled in.
@@ -48,7 +45,6 @@ func Open(ctx context.Context, service string, config Config, consumer dispatch.
 	r := &Road{
 		config: config, consumer: consumer, topology: topology, logger: logger,
 		publisher: &publisher{client: newClient(config, service+" publisher"), topology: topology, logger: logger},
-		burials:   newClient(config, service+" dead letters"),
 	}
 	if !config.DisableStartupCheck {
 		if err := r.publisher.client.do(ctx, func(*channel) error { return nil }); err != nil {
@@ -88,8 +84,5 @@ func (r *Road) DeadLetters() aside.Shelf { return shelf{r, r.topology.errorQueue
 // Unrouted returns the messages that the service published and no queue took.
 func (r *Road) Unrouted() aside.Shelf { return shelf{r, r.topology.unroutedQueue(), r.topology.route} }
 
-// Close ends the connections that do not belong to a Consume.
-func (r *Road) Close() error {
-	r.burials.close()
-	return r.publisher.Close()
-}
+// Close disconnects the publisher. It is called after Consume has ended.
+func (r *Road) Close() error { return r.publisher.Close() }

@@ -22,9 +22,13 @@ const acquireSQL = `
 	on conflict (service) do update set owner = excluded.owner, lease_until = excluded.lease_until
 	where s.lease_until <= now()`
 
-// With a duration of zero this gives the lease up.
 const renewSQL = `
 	update {{schema}}.sql_services set lease_until = now() + $3::bigint * interval '1 microsecond'
+	where service = $1::text and owner = $2::text`
+
+// Clearing the owner fences any statement of the session that is still on its way.
+const releaseSQL = `
+	update {{schema}}.sql_services set owner = '', lease_until = '-infinity'
 	where service = $1::text and owner = $2::text`
 
 // owned fences a write. Its lock keeps a successor out until that has committed.

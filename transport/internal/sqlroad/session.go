@@ -156,7 +156,7 @@ func (s *session) save(ctx context.Context, leaving bool) error {
 		b.Queue(s.schema.SQL(saveSQL), s.service, s.owner, at.topic, at.offset, at.pending)
 	}
 	if leaving {
-		b.Queue(s.schema.SQL(renewSQL), s.service, s.owner, 0)
+		b.Queue(s.schema.SQL(releaseSQL), s.service, s.owner)
 	}
 	if err := s.side.Send(ctx, b); err != nil {
 		return err
