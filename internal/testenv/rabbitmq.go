@@ -154,6 +154,9 @@ func (r *RabbitMQ) startLocked(ctx context.Context) (err error) {
 		return nil
 	}
 	cmd := tethered("KILL", r.program)
+	// Linux shares the cores among sessions, and each Postgres backend has one. Without its own,
+	// the broker takes minutes to start beside a busy database.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	cmd.Env = r.env
 	r.server, err = r.dir.serve(ctx, cmd, syscall.SIGKILL, func(context.Context) error {
 		conn, err := amqp.Dial(r.URL())
