@@ -31,13 +31,15 @@ func init() {
 			<-ctx.Done()
 			return ctx.Err()
 		})
+		var timeout time.Duration
 		if args[1] == "pgmq" {
+			timeout = 2 * time.Second
 			if p, err = pgmqpubsub.NewPublisher(pool, pgmqpubsub.PublisherConfig{Queue: "shop"}, nil); err != nil {
 				return err
 			}
 		}
 		c := to(p)
-		c.Lease, c.BatchSize = 500*time.Millisecond, 20
+		c.Lease, c.BatchSize, c.PublishTimeout = 500*time.Millisecond, 20, timeout
 		f, err := outboxforwarder.NewForwarder(pool, c, nil)
 		if err != nil {
 			return err
@@ -82,6 +84,24 @@ func TestForwardersKilledAtRandomHandOverExactlyOnceAndInOrder(t *testing.T) {
 	}
 	o.settles(0, 0)
 	require.Equal(t, byKey(msgs), byKey(queued(t, o.pool)))
+}
+
+func TestAForwarderThatFreezesAndThawsHandsNothingOverTwice(t *testing.T) {
+	o := newOutbox(t)
+	msgs := series(3000, 40)
+	o.write(msgs...)
+	frozen := testenv.StartChild(t, "forwarder", o.url(), "pgmq")
+	testenv.Eventually(t, "progress", func() bool { return o.stats().Pending < int64(len(msgs)) })
+	frozen.Pause()
+	other := o.run(to(queue(t, o.pool)))
+	o.settles(0, 0)
+	require.NoError(t, other.Close())
+
+	frozen.Resume()
+	last := keyed("k0", "last")
+	o.write(last)
+	o.settles(0, 0)
+	require.Equal(t, byKey(append(msgs, last)), byKey(queued(t, o.pool)))
 }
 
 func proxied(t *testing.T, url string) (*testenv.Proxy, *pgxpool.Pool) {

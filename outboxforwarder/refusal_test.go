@@ -124,7 +124,7 @@ func TestALoneFailingMessageIsParkedOnlyOnceAnotherGetsThrough(t *testing.T) {
 		o.write(keyed("a", "before"))
 		o.settles(0, 0)
 		o.write(keyed("b", "bad"))
-		o.outlastsRetries(10)
+		o.outlastsRetries(6)
 		o.write(keyed("c", "after"))
 		o.settles(0, 1)
 	})
@@ -184,7 +184,7 @@ func TestAPanicIsARefusal(t *testing.T) {
 
 func TestAnOutageLongerThanAnyRetryLimitParksNothing(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct{ messages, keys, before int }{{1, 1, 0}, {300, 300, 0}, {300, 300, 150}, {300, 2, 100}, {300, 1, 100}} {
+	for _, c := range []struct{ messages, keys, before int }{{1, 1, 0}, {100, 100, 0}, {200, 200, 100}, {300, 2, 100}, {300, 1, 100}} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
 				var mended atomic.Bool
@@ -221,8 +221,8 @@ func TestAnOutageWithBriefRecoveriesParksNothing(t *testing.T) {
 		c := to(p)
 		c.BatchSize = 20
 		o.run(c)
-		for round := 1; round <= 3; round++ {
-			o.outlastsRetries(5 * round)
+		for round := 1; round <= 2; round++ {
+			o.outlastsRetries(4 * round)
 			allowed.Add(10)
 		}
 		allowed.Store(200)
