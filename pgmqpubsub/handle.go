@@ -1,6 +1,7 @@
 package pgmqpubsub
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -101,7 +102,7 @@ func requireEnvelope(md message.Metadata) error {
 // A message that kills its process cannot be nacked, and a lapsed lease does not
 // say which of a batch was to blame, or whether any was. So lapses use no
 // attempts. After two in a row a message is a suspect: it runs while no other
-// suspect does, and its attempt is counted beforehand.
+// suspect does, and its attempt is counted beforehand and taken back after.
 func isSuspect(j *job) bool { return int(j.Claims)-1-j.Value.Settled >= 2 }
 
 // suspects is shared by all subscriptions, as is the process.
@@ -115,14 +116,22 @@ func (s *subscription) isolate(w *feed.Work[claim], j *job) (release func(), err
 	case <-w.Context.Done():
 		return nil, errNotHandled
 	}
-	release = func() { <-suspects }
-	counted := pgmq.Tally{Attempts: j.Value.Attempts + 1, Settled: j.Value.Settled}
-	var matched int64
-	b := sidepool.NewBatch()
-	b.Queue(s.sql.Count, feed.Group[claim]{j}.Args(pgmq.TallyArgs(counted)...)...).Exec(sidepool.Affected(&matched))
-	if err := s.side.Send(w.Context, b); err != nil || matched == 0 {
-		release()
+	if !s.count(w.Context, j, j.Value.Attempts+1) {
+		<-suspects
 		return nil, errNotHandled
 	}
-	return release, nil
+	return func() {
+		// It survived, but the next suspect may kill the process before it is settled.
+		s.count(w.Context, j, j.Value.Attempts)
+		<-suspects
+	}, nil
+}
+
+// count records a running message's attempts, and reports whether it could.
+func (s *subscription) count(ctx context.Context, j *job, attempts int) bool {
+	tally := pgmq.Tally{Attempts: attempts, Settled: j.Value.Settled}
+	var matched int64
+	b := sidepool.NewBatch()
+	b.Queue(s.sql.Count, feed.Group[claim]{j}.Args(pgmq.TallyArgs(tally)...)...).Exec(sidepool.Affected(&matched))
+	return s.side.Send(ctx, b) == nil && matched > 0
 }

@@ -1,0 +1,42 @@
+package pgmqpubsub_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill/internal/testenv"
+)
+
+// holding runs a statement in a transaction that stays open until release.
+func holding(t *testing.T, pool *pgxpool.Pool, sql string) (release func()) {
+	t.Helper()
+	tx, err := pool.Begin(t.Context())
+	require.NoError(t, err)
+	release = func() { _ = tx.Rollback(context.Background()) }
+	t.Cleanup(release)
+	_, err = tx.Exec(t.Context(), sql)
+	require.NoError(t, err)
+	return release
+}
+
+func TestSuspectThatSurvivedIsNotChargedForTheNextOnesCrash(t *testing.T) {
+	t.Parallel()
+	pool := testenv.Pool(t)
+	require.NoError(t, newPublisher(t, pool, pubConfig{}).Publish(topic, series(2, 1)...))
+	exec(t, pool, `update pgmq.q_orders set read_ct = 2`)
+	msgs := subscribe(t, newSubscriber(t, pool, subConfig{Concurrency: 2}), topic)
+	survivor := receive(t, msgs)
+	// Its ack is still on its way when the next suspect runs.
+	release := holding(t, pool, `lock table pgmq.a_orders`)
+	survivor.Ack()
+
+	next := receive(t, msgs)
+	assert.Equal(t, next.UUID, scalar[string](t, pool,
+		`select string_agg(headers->>'messageId', ',') from pgmq.q_orders where headers->>'pgmill-attempts' = '1'`))
+	release()
+	next.Ack()
+}
