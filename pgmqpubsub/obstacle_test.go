@@ -4,6 +4,7 @@ import (
 	"context"
 	"testing"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -39,4 +40,20 @@ func TestSuspectThatSurvivedIsNotChargedForTheNextOnesCrash(t *testing.T) {
 		`select string_agg(headers->>'messageId', ',') from pgmq.q_orders where headers->>'pgmill-attempts' = '1'`))
 	release()
 	next.Ack()
+}
+
+func TestNackRightAfterTheContextEndsUsesNoAttempt(t *testing.T) {
+	t.Parallel()
+	pool := testenv.Pool(t)
+	require.NoError(t, newPublisher(t, pool, pubConfig{}).Publish(topic, keyed("1", "a")))
+	sub := newSubscriber(t, pool, subConfig{MaxDeliveries: 1})
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	n, err := sub.ConsumeOnce(ctx, topic, func(*message.Message) error {
+		cancel()
+		return ctx.Err()
+	})
+	require.NoError(t, err)
+	assert.Equal(t, 1, n)
+	assert.Equal(t, []string{"1"}, ids(drain(t, sub, topic)))
 }

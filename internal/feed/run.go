@@ -27,7 +27,7 @@ type Work[T any] struct {
 	Jobs []*Job[T]
 	// Context is cancelled when a job's lease is lost, and when CloseTimeout is up.
 	Context context.Context
-	// Stopping is closed when the feed begins to stop.
+	// Stopping is closed with the context of Run, so before any work can fail of that.
 	Stopping <-chan struct{}
 	// Abandoned is closed when the worker must return, whatever it waits for.
 	Abandoned <-chan struct{}
@@ -88,7 +88,7 @@ func (f *Feed[T]) serve(ctx context.Context, batch int, work func(*Work[T])) err
 	var workers sync.WaitGroup
 	for range f.Workers {
 		workers.Go(func() {
-			f.worker(base, batch, &Work[T]{Stopping: f.stopping, Abandoned: abandoned}, work)
+			f.worker(base, batch, &Work[T]{Stopping: ctx.Done(), Abandoned: abandoned}, work)
 		})
 	}
 	go func() {
