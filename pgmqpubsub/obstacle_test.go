@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
@@ -56,4 +57,34 @@ func TestNackRightAfterTheContextEndsUsesNoAttempt(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, 1, n)
 	assert.Equal(t, []string{"1"}, ids(drain(t, sub, topic)))
+}
+
+// A crash empties an unlogged queue and starts its ids over, but keeps its archive.
+func TestIDsThatTheArchiveAlreadyHasStopNothing(t *testing.T) {
+	t.Parallel()
+	pool := testenv.Pool(t)
+	exec(t, pool, `select pgmq.create_unlogged('orders')`)
+	pub, sub := newPublisher(t, pool, pubConfig{}), newSubscriber(t, pool, subConfig{})
+	for range 3 {
+		exec(t, pool, `truncate pgmq.q_orders restart identity`)
+		require.NoError(t, pub.Publish(topic, series(3, 1)...))
+		_, err := sub.ConsumeOnce(t.Context(), topic, func(msg *message.Message) error {
+			if msg.UUID == "0/0" {
+				return pgmill.Permanent(assert.AnError)
+			}
+			return nil
+		})
+		require.NoError(t, err)
+	}
+	assert.Equal(t, 9, scalar[int](t, pool, `select count(*) from pgmq.a_orders`))
+	assert.Len(t, deadLetters(t, pool), 3)
+}
+
+func TestQueueIsMadeAgainBesideItsOldArchive(t *testing.T) {
+	t.Parallel()
+	pool := testenv.Pool(t)
+	pub := newPublisher(t, pool, pubConfig{})
+	require.NoError(t, pub.Publish(topic, keyed("old", "a")))
+	exec(t, pool, `drop table pgmq.q_orders`)
+	require.NoError(t, pub.Publish(topic, keyed("new", "a")))
 }

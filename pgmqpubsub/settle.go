@@ -37,8 +37,18 @@ func (s *subscription) judge(j *job) verdict {
 	return v
 }
 
-// settle records acks, nacks and hand-backs in one round trip.
+const uniqueViolation = "23505"
+
 func (s *subscription) settle(ctx context.Context, jobs []*job) (matched bool, err error) {
+	matched, err = s.record(ctx, jobs, s.sql.Removal)
+	if failure.Code(err) == uniqueViolation {
+		return s.record(ctx, jobs, s.sql.Renumbering)
+	}
+	return matched, err
+}
+
+// record writes acks, nacks and hand-backs in one round trip.
+func (s *subscription) record(ctx context.Context, jobs []*job, removal pgmq.Removal) (matched bool, err error) {
 	b := sidepool.NewBatch()
 	acked := make([]*job, 0, len(jobs))
 	postponed := map[verdict][]*job{}
@@ -48,14 +58,14 @@ func (s *subscription) settle(ctx context.Context, jobs []*job) (matched bool, e
 			acked = append(acked, j)
 		} else if v := s.judge(j); v.dead {
 			buried[j] = new(int64)
-			b.Queue(s.sql.Bury, feed.Group[claim]{j}.Args(pgmq.BuryArgs(v.Tally, j.Value.failure, j.Value.id)...)...).Exec(sidepool.Affected(buried[j]))
+			b.Queue(removal.Bury, feed.Group[claim]{j}.Args(pgmq.BuryArgs(v.Tally, j.Value.failure, j.Value.id)...)...).Exec(sidepool.Affected(buried[j]))
 		} else {
 			postponed[v] = append(postponed[v], j)
 		}
 	}
 	var removed int64
 	for _, g := range feed.Groups(acked) {
-		b.Queue(s.sql.Ack, g.Args()...).Exec(sidepool.Affected(&removed))
+		b.Queue(removal.Ack, g.Args()...).Exec(sidepool.Affected(&removed))
 	}
 	for v, alike := range postponed {
 		for _, g := range feed.Groups(alike) {

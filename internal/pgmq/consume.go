@@ -12,18 +12,29 @@ import (
 // a feed.Group first, and then what its Args function returns.
 type Consumer struct {
 	Table feed.Table
-	// Ack removes rows. Its row count says how many matched.
-	Ack string
+	Removal
+	// Renumbering archives rows under new ids, for when their own are taken: a
+	// queue's ids can start over, as an unlogged one's do after a crash.
+	Renumbering Removal
 	// Postpone ends the lease and records a Tally. See PostponeArgs.
 	Postpone string
 	// Count records a Tally and leaves the lease. See TallyArgs.
 	Count string
+}
+
+// Removal holds the statements that take rows out of a queue.
+type Removal struct {
+	// Ack removes rows. Its row count says how many matched.
+	Ack string
 	// Bury makes dead letters. See BuryArgs.
 	Bury string
 }
 
 const (
 	isDead = `headers->>'` + hReason + `' is not null`
+
+	// spareIDs is beyond the reach of a queue's sequence, and still exact in JSON.
+	spareIDs = `1000000000000000`
 
 	// headersObject is a row's headers as an object, with nothing lost.
 	headersObject = `case when jsonb_typeof(headers) = 'object' then headers
@@ -46,27 +57,33 @@ func (q Queue) Consumer(shape Shape, keyHeader string, archive bool) Consumer {
 	if keyHeader != "" {
 		t.Key = feed.KeyIn(keyHeader)
 	}
-	kept := "msg_id, read_ct, enqueued_at, vt, message"
+	kept := "read_ct, enqueued_at, vt, message"
 	if shape.LastRead {
 		t.Claim += ", last_read_at = clock_timestamp()"
 		kept += ", last_read_at"
 	}
 	remove := `delete from ` + q.Table() + ` where ` + t.Fence()
-	move := `with gone as (` + remove + ` returning ` + kept + `, headers)
-		insert into ` + q.archive() + ` (` + kept + `, headers) select ` + kept + `, `
+	removal := func(id string) Removal {
+		move := `with gone as (` + remove + ` returning msg_id, ` + kept + `, headers)
+			insert into ` + q.archive() + ` (msg_id, ` + kept + `, headers) select ` + id + `, ` + kept + `, `
+		r := Removal{
+			Ack:  remove,
+			Bury: move + withTally + ` || jsonb_build_object('` + hReason + `', $6::text, '` + hID + `', $7::text) from gone`,
+		}
+		if archive {
+			// A client that copied a dead letter by hand may have copied its reason.
+			r.Ack = move + `case when ` + isDead + ` then headers - '` + hReason + `' else headers end from gone`
+		}
+		return r
+	}
 	update := `update ` + q.Table() + ` set headers = ` + withTally
-	c := Consumer{
-		Table:    t,
-		Ack:      remove,
-		Postpone: update + `, vt = clock_timestamp() + $6::bigint * interval '1 microsecond' where ` + t.Fence(),
-		Count:    update + ` where ` + t.Fence(),
-		Bury:     move + withTally + ` || jsonb_build_object('` + hReason + `', $6::text, '` + hID + `', $7::text) from gone`,
+	return Consumer{
+		Table:       t,
+		Removal:     removal("msg_id"),
+		Renumbering: removal(`(select greatest(max(msg_id), ` + spareIDs + `) from ` + q.archive() + `) + row_number() over (order by msg_id)`),
+		Postpone:    update + `, vt = clock_timestamp() + $6::bigint * interval '1 microsecond' where ` + t.Fence(),
+		Count:       update + ` where ` + t.Fence(),
 	}
-	if archive {
-		// A client that copied a dead letter by hand may have copied its reason.
-		c.Ack = move + `case when ` + isDead + ` then headers - '` + hReason + `' else headers end from gone`
-	}
-	return c
 }
 
 // TallyArgs are the further arguments of Consumer.Count.
