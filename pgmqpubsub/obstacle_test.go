@@ -3,6 +3,7 @@ package pgmqpubsub_test
 import (
 	"context"
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -87,4 +88,23 @@ func TestQueueIsMadeAgainBesideItsOldArchive(t *testing.T) {
 	require.NoError(t, pub.Publish(topic, keyed("old", "a")))
 	exec(t, pool, `drop table pgmq.q_orders`)
 	require.NoError(t, pub.Publish(topic, keyed("new", "a")))
+}
+
+func TestAckThatWaitsForALockCostsNoOtherMessageItsLease(t *testing.T) {
+	t.Parallel()
+	pool := testenv.Pool(t)
+	require.NoError(t, newPublisher(t, pool, pubConfig{}).Publish(topic, series(2, 1)...))
+	msgs := subscribe(t, newSubscriber(t, pool, subConfig{Concurrency: 2, Lease: 3 * time.Second}), topic)
+	acked, running := receive(t, msgs), receive(t, msgs)
+	release := holding(t, pool, `lock table pgmq.a_orders`)
+	acked.Ack()
+
+	since := scalar[time.Time](t, pool, `select now()`)
+	testenv.Eventually(t, "the running message outlives a lease", func() bool {
+		return running.Context().Err() != nil || scalar[bool](t, pool,
+			`select vt > $1::timestamptz + interval '7 s' from pgmq.q_orders where headers->>'messageId' = $2`, since, running.UUID)
+	})
+	assert.NoError(t, context.Cause(running.Context()))
+	release()
+	running.Ack()
 }

@@ -71,10 +71,10 @@ type Job[T any] struct {
 	// so may be why it failed.
 	Outage bool
 
-	table   uint32
-	row     backlog.Row
-	bytes   int
-	settled bool // Guarded by Feed.writing.
+	table  uint32
+	row    backlog.Row
+	bytes  int
+	ending bool // No longer to be renewed. Guarded by Feed.renewing.
 
 	// Guarded by Feed.mu.
 	state  state
@@ -107,7 +107,7 @@ type Feed[T any] struct {
 	fetchKick  chan struct{}
 	settleKick chan struct{}
 	drained    chan struct{} // Closed when stopped with nothing in hand.
-	writing    chan struct{} // Held to settle or renew. Taken before mu.
+	renewing   sync.Mutex    // Held during a renewal.
 
 	mu        sync.Mutex // Guards the fields below.
 	work      sync.Cond
@@ -129,7 +129,7 @@ func New[T any](c Config[T]) *Feed[T] {
 	f := &Feed[T]{
 		Config: c, sql: prepare(c.Table), index: backlog.New(), jobs: map[int64]*Job[T]{},
 		stopping: make(chan struct{}), drained: make(chan struct{}),
-		fetchKick: make(chan struct{}, 1), settleKick: make(chan struct{}, 1), writing: make(chan struct{}, 1),
+		fetchKick: make(chan struct{}, 1), settleKick: make(chan struct{}, 1),
 		window: window{workers: c.Workers, maxRows: c.MaxRows, horizon: c.Horizon, depth: 1},
 	}
 	f.work.L = &f.mu

@@ -109,15 +109,10 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 }
 
 func (f *Feed[T]) renew(ctx context.Context, jobs []*Job[T]) (renewed, lost []*Job[T], err error) {
-	// A renewal that ran after a nack would put off the retry.
-	select {
-	case f.writing <- struct{}{}:
-		defer func() { <-f.writing }()
-	case <-ctx.Done():
-		return nil, nil, ctx.Err()
-	}
+	f.renewing.Lock()
+	defer f.renewing.Unlock()
 	b := sidepool.NewBatch()
-	for _, g := range Groups(slices.DeleteFunc(jobs, func(j *Job[T]) bool { return j.settled })) {
+	for _, g := range Groups(slices.DeleteFunc(jobs, func(j *Job[T]) bool { return j.ending })) {
 		b.Queue(f.sql.renew, g.Args(f.Lease.Microseconds())...).QueryRow(func(row pgx.Row) error {
 			var extended, ours []int64
 			err := row.Scan(&extended, &ours)

@@ -61,6 +61,7 @@ func (f *Feed[T]) settleLoop() {
 // settle tries until it succeeds, and reports false if the feed died first.
 func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
 	write := slices.DeleteFunc(slices.Clone(jobs), func(j *Job[T]) bool { return j.Outcome == Recorded })
+	f.endRenewals(write)
 	matched, err := f.write(write)
 	for err != nil {
 		// A table that was dropped took the rows with it.
@@ -106,13 +107,19 @@ func (f *Feed[T]) write(jobs []*Job[T]) (matched bool, err error) {
 	if len(jobs) == 0 {
 		return true, nil
 	}
-	f.writing <- struct{}{}
-	defer func() { <-f.writing }()
-	if matched, err = f.Settle(f.life, jobs); err != nil {
-		return false, err
+	return f.Settle(f.life, jobs)
+}
+
+// endRenewals gives up the leases of the jobs whose rows stay, since a renewal
+// that ran after a nack would put off the retry. All others are still renewed,
+// however long the write takes.
+func (f *Feed[T]) endRenewals(jobs []*Job[T]) {
+	if !slices.ContainsFunc(jobs, func(j *Job[T]) bool { return j.Outcome < Done }) {
+		return
 	}
+	f.renewing.Lock()
+	defer f.renewing.Unlock()
 	for _, j := range jobs {
-		j.settled = true
+		j.ending = j.Outcome < Done
 	}
-	return matched, nil
 }
