@@ -148,3 +148,21 @@ func TestDelayedRowHoldsNothingAndTakesItsPlaceWhenDue(t *testing.T) {
 	x.Released(first[0], true, 500)
 	assert.Equal(t, []int64{1}, idsOf(x.Pick(10, 1, false)))
 }
+
+// A row under someone's lock looks free, but no claim gets it.
+func TestLockedRowIsTriedLessAndLessOften(t *testing.T) {
+	t.Parallel()
+	found := map[int64]backlog.Row{1: {ID: 1, Key: -1}, 2: {ID: 2, Key: -1}}
+	x := indexOf(2, found[1], found[2])
+	tries := 0
+	for now := int64(1); now < 10e6; tries++ {
+		picked := x.Pick(10, 1, false)
+		require.Equal(t, []int64{1, 2}, idsOf(picked))
+		x.Missed(picked[0], false, now)
+		x.Finished(-1, now)
+		x.Released(picked[1], false, now)
+		now = x.NextCheck()
+		x.Checked(x.Checks(now, 10), found, now)
+	}
+	assert.Less(t, tries, 30)
+}

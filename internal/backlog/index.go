@@ -50,6 +50,7 @@ type chain struct {
 	active int  // Picked and not yet finished.
 	out    int  // Picked and not yet released.
 	broken bool // A picked row failed, so none may follow until all are released.
+	missed bool // A row of the last pick could not be claimed.
 
 	cut   int64 // If not zero, rows from this id on were not remembered.
 	rank  int64 // The chain's place in Index.ready, or zero.
@@ -196,6 +197,7 @@ func (x *Index) Pick(limit, bytes int, runs bool) (picked []Row) {
 	var touched []*chain
 	for len(picked) < limit && bytes > 0 && x.Ready() {
 		_, c := x.ready.Pop()
+		c.missed = false
 		for more := true; more; more = runs && c.rank != 0 && len(picked) < limit && bytes > 0 {
 			e := c.rows[0]
 			picked = append(picked, Row{ID: e.id, Key: c.key, Size: e.size})
@@ -237,17 +239,21 @@ func (x *Index) Finished(key, now int64) {
 // Released records that a picked row is no longer the reader's. Unless it is
 // known to be gone, it holds back its key until a check says otherwise.
 func (x *Index) Released(r Row, gone bool, now int64) {
-	x.chains[r.Key].pause = 0
+	// Behind a row that someone has locked, the pauses must go on growing.
+	if c := x.chains[r.Key]; gone || !c.missed {
+		c.pause = 0
+	}
 	x.release(r, gone, now)
 }
 
 // Missed records that a picked row could not be claimed, in place of Finished
 // and Released. Unless it is gone, the later picked rows of its key must wait.
 func (x *Index) Missed(r Row, gone bool, now int64) {
-	if !gone {
+	c := x.chains[r.Key]
+	if c.active--; !gone {
 		x.Break(r.Key)
+		c.missed = true
 	}
-	x.chains[r.Key].active--
 	x.release(r, gone, now)
 }
 
