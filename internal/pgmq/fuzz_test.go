@@ -3,6 +3,7 @@ package pgmq
 import (
 	"context"
 	"encoding/json"
+	"strings"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -41,6 +42,11 @@ func FuzzMessageThroughJSONB(f *testing.F) {
 			require.True(t, json.Valid(payload))
 		}
 	})
+}
+
+func TestJSONWithMoreValuesThanJSONBHoldsIsNotSentAsJSON(t *testing.T) {
+	assert.True(t, fitsJSONB("["+strings.Repeat("1,", 1<<20)+"1]"))
+	assert.False(t, fitsJSONB("["+strings.Repeat("1,", 1<<24)+"1]"))
 }
 
 func FuzzDecodeAnyRow(f *testing.F) {

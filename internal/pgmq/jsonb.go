@@ -13,6 +13,8 @@ const (
 	maxDepth = 2000
 	// numeric holds 16,383 digits after the point.
 	maxDigits = 16000
+	// Postgres builds a container in one allocation, and stores at most 256 MB of it.
+	maxValues = 1 << 23
 )
 
 // fitsJSONB reports whether jsonb accepts payload and gives it back at about
@@ -20,7 +22,7 @@ const (
 // abort the caller's transaction.
 func fitsJSONB(payload string) bool {
 	// jsonb writes exponents out in full.
-	depth, zeros := 0, 4096+4*len(payload)
+	depth, values, zeros := 0, 0, 4096+4*len(payload)
 	for i := 0; i < len(payload); i++ {
 		switch c := payload[i]; {
 		case c == '"':
@@ -28,9 +30,12 @@ func fitsJSONB(payload string) bool {
 				return false
 			}
 		case c == '[' || c == '{':
+			values++
 			if depth++; depth > maxDepth {
 				return false
 			}
+		case c == ',':
+			values++
 		case c == ']' || c == '}':
 			depth--
 		case isDigit(c):
@@ -41,7 +46,7 @@ func fitsJSONB(payload string) bool {
 			i = end - 1
 		}
 	}
-	return utf8.ValidString(payload) && gjson.Valid(payload)
+	return values <= maxValues && utf8.ValidString(payload) && gjson.Valid(payload)
 }
 
 func isDigit(c byte) bool { return '0' <= c && c <= '9' }
