@@ -5,7 +5,6 @@ package telemetry
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -103,15 +102,22 @@ func (p *Place) Process(ctx context.Context, msg *message.Message) (context.Cont
 	return ctx, op.begin(ctx)
 }
 
-// unset is the provider that the API starts with, which records nothing.
-var unset = otel.GetTracerProvider()
+// The API cannot be asked whether tracing is on, and its stand-in for a provider
+// allocates for every span. So spans are started only if the provider that this
+// package first saw makes them, or has been replaced since.
+var (
+	firstProvider = otel.GetTracerProvider()
+	firstTraces   = makesSpans(firstProvider)
+)
 
-func tracing() bool {
-	return otel.GetTracerProvider() != unset || installedEarly
+func tracing() bool { return firstTraces || otel.GetTracerProvider() != firstProvider }
+
+// makesSpans relies on the API's rule that without an SDK a root span has no id.
+// The span is never ended, and so never exported.
+func makesSpans(provider trace.TracerProvider) bool {
+	_, probe := provider.Tracer(scope).Start(context.Background(), "probe")
+	return probe.SpanContext().IsValid()
 }
-
-// A package initialised before this one may have installed a provider already.
-var installedEarly = fmt.Sprintf("%T", unset) != "*global.tracerProvider"
 
 func (op Operation) describe(extra attribute.KeyValue) {
 	if op.span.IsRecording() {
