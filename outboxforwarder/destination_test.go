@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
@@ -51,6 +52,26 @@ func TestADestinationThatIsDownDelaysNoOtherAndAloneIsRetried(t *testing.T) {
 	o.settles(0, 0)
 	assert.Equal(t, byKey(msgs), byKey(failing.messages()))
 	assert.Equal(t, byKey(msgs), byKey(healthy.messages()))
+}
+
+func TestAQueueThatIsLockedDelaysNoOtherDestination(t *testing.T) {
+	o := newOutbox(t)
+	o.exec(`select pgmq.create('shop')`)
+	lock, err := testenv.Connect(t, o.url()).Begin(t.Context())
+	require.NoError(t, err)
+	defer lock.Rollback(t.Context())
+	_, err = lock.Exec(t.Context(), `lock table pgmq.q_shop in share mode`)
+	require.NoError(t, err)
+
+	b, msgs := &broker{}, series(100, 2)
+	c := to(b, destination{Name: "queue", Publisher: queue(t, o.pool)})
+	c.PublishTimeout = time.Hour
+	o.write(msgs...)
+	o.run(c)
+	b.await(t, 100)
+	require.NoError(t, lock.Rollback(t.Context()))
+	o.settles(0, 0)
+	assert.Equal(t, byKey(msgs), byKey(queued(t, o.pool)))
 }
 
 func TestABestEffortDestinationGetsEachMessageOnce(t *testing.T) {

@@ -2,9 +2,9 @@ package outboxforwarder
 
 import (
 	"context"
-	"errors"
+	"fmt"
+	"math"
 	"slices"
-	"strconv"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
@@ -53,25 +53,17 @@ func byTopic(jobs []*job) (calls [][]*job) {
 	return calls
 }
 
-// handOver acks the rows and sends their messages in one transaction. The ack
-// comes first: once it has matched, its row locks keep out any other forwarder.
+// handOver sends messages and acks their rows in one transaction. The ack is
+// fenced, so a stale forwarder rolls back. It comes last, so that a queue that
+// is stuck keeps no row locked against other destinations.
 func (l *lane) handOver(ctx context.Context, jobs []*job) error {
 	ctx, cancel := context.WithTimeout(ctx, l.timeout)
 	defer cancel()
+	// A process that freezes here must not hold its locks for ever.
+	begin := fmt.Sprintf(`begin isolation level read committed; set local idle_in_transaction_session_timeout = %d`,
+		min(l.timeout.Milliseconds()+1, math.MaxInt32))
 	var refused error
-	err := txctx.Run(ctx, l.forwarder.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(ctx context.Context, tx pgx.Tx) error {
-		b := &pgx.Batch{}
-		b.Queue(sidepool.Settings)
-		// A process that freezes here must not hold the locks for ever.
-		b.Queue(`select set_config('idle_in_transaction_session_timeout', $1::text, true)`, strconv.FormatInt(l.timeout.Milliseconds(), 10))
-		l.queueLock(b, jobs)
-		acked := l.queueAcks(b, jobs)
-		if err := tx.SendBatch(ctx, b).Close(); err != nil {
-			return err
-		}
-		if *acked != int64(len(jobs)) {
-			return lease.ErrLost
-		}
+	err := txctx.Run(ctx, l.forwarder.pool, pgx.TxOptions{BeginQuery: begin}, func(ctx context.Context, tx pgx.Tx) error {
 		for _, call := range byTopic(jobs) {
 			if err := l.publish(ctx, call[0].Value.topic, messages(call)); err != nil {
 				if !tx.Conn().IsClosed() {
@@ -80,10 +72,17 @@ func (l *lane) handOver(ctx context.Context, jobs []*job) error {
 				return err
 			}
 		}
-		return nil
+		b := &pgx.Batch{}
+		b.Queue(sidepool.Settings)
+		l.queueLock(b, jobs)
+		acked := l.queueAcks(b, jobs)
+		if err := tx.SendBatch(ctx, b).Close(); err != nil || *acked == int64(len(jobs)) {
+			return err
+		}
+		return lease.ErrLost
 	})
-	if errors.Is(err, refused) {
-		return err
+	if refused != nil {
+		return refused
 	}
 	return failure.Outage(err)
 }
