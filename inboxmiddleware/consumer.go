@@ -10,8 +10,8 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/telemetry"
-	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
@@ -57,12 +57,12 @@ type job struct {
 	ctx     context.Context
 	id      string // As stored.
 	msg     *message.Message
-	handler message.HandlerFunc
+	handler *handlertx.Handler
 }
 
 // apply runs handler unless msg was applied before. It returns a panic as an
 // error, and leaves msg's context as it found it.
-func (c *consumer) apply(msg *message.Message, handler message.HandlerFunc) error {
+func (c *consumer) apply(msg *message.Message, handler *handlertx.Handler) error {
 	ctx, op := c.place.Process(msg.Context(), msg)
 	err := c.dispatch(ctx, msg, handler)
 	if errors.Is(err, errRepeat) {
@@ -73,7 +73,7 @@ func (c *consumer) apply(msg *message.Message, handler message.HandlerFunc) erro
 	return err
 }
 
-func (c *consumer) dispatch(ctx context.Context, msg *message.Message, handler message.HandlerFunc) error {
+func (c *consumer) dispatch(ctx context.Context, msg *message.Message, handler *handlertx.Handler) error {
 	id := cmp.Or(msg.UUID, msg.Metadata[wire.MessageID])
 	switch {
 	case id == "":
@@ -97,14 +97,14 @@ func (c *consumer) alone(j *job) error {
 	if err != nil {
 		return err
 	}
-	defer tx.close(j.ctx)
+	defer tx.Close(j.ctx)
 	if len(repeats) > 0 {
 		return errRepeat
 	}
 	if err := c.run(j, tx); err != nil {
 		return err
 	}
-	if err := tx.commit(j.ctx); err != nil {
+	if err := tx.Commit(j.ctx); err != nil {
 		return blame(j.ctx, tx, fmt.Errorf("inboxmiddleware: commit: %w", err))
 	}
 	return nil
@@ -112,51 +112,15 @@ func (c *consumer) alone(j *job) error {
 
 // run calls the handler in tx and writes the messages that it returns. After
 // an error, tx must not commit.
-func (c *consumer) run(j *job, tx workspace) (err error) {
-	defer j.msg.SetContext(j.msg.Context())
-	defer catch(&err)
-	ctx := txctx.With(j.ctx, tx.shared())
-	j.msg.SetContext(ctx)
-
-	produced, err := j.handler(j.msg)
-	// An inner Timeout leaves its context on the message. pgx closes a
-	// connection whose query runs out of time, which is no outage.
-	if late := j.msg.Context().Err(); errors.Is(late, context.DeadlineExceeded) {
-		return cmp.Or(err, late)
-	}
-	if err == nil {
-		err = cmp.Or(j.ctx.Err(), tx.usable())
-	}
-	if err == nil && len(produced) > 0 {
-		err = c.publish(ctx, produced)
-	}
-	return blame(j.ctx, tx, err)
-}
-
-// publish does inside the transaction what the router would do after it.
-func (c *consumer) publish(ctx context.Context, produced []*message.Message) error {
-	outbox, topic := c.inbox.config.Outbox, message.PublishTopicFromCtx(ctx)
-	if outbox == nil {
-		return ErrNoOutbox
-	}
-	if topic == "" {
-		return failure.Config("publish topic", "the handler returned messages, but was added to the router without one")
-	}
-	copies := make([]*message.Message, len(produced))
-	for i, msg := range produced {
-		copies[i] = msg.Copy()
-		copies[i].SetContext(ctx)
-	}
-	if err := outbox.Publish(topic, copies...); err != nil {
-		return fmt.Errorf("inboxmiddleware: write the returned messages to the outbox: %w", err)
-	}
-	return nil
+func (c *consumer) run(j *job, tx workspace) error {
+	err := j.handler.Run(j.ctx, tx, j.msg, c.inbox.config.Outbox)
+	return blame(j.ctx, tx, cmp.Or(err, j.ctx.Err()))
 }
 
 // blame marks err as an outage if tx lost its connection through no fault of
 // the handler's. One that is too slow must use up its attempts.
 func blame(ctx context.Context, tx workspace, err error) error {
-	if err == nil || ctx.Err() != nil || tooSlow(err) || !tx.lost(ctx) {
+	if err == nil || ctx.Err() != nil || tooSlow(err) || !tx.Lost(ctx) {
 		return err
 	}
 	return failure.Outage(err)

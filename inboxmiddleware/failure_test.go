@@ -74,6 +74,7 @@ func TestAHandlerCannotEndOrBlockTheTransaction(t *testing.T) {
 	for name, misuse := range map[string]func(context.Context, pgx.Tx){
 		"commit":          func(ctx context.Context, tx pgx.Tx) { _ = tx.Commit(ctx) },
 		"rollback":        func(ctx context.Context, tx pgx.Tx) { _ = tx.Rollback(ctx) },
+		"commit as SQL":   func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Exec(ctx, `commit`) },
 		"rollback as SQL": func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Exec(ctx, `rollback`) },
 		"open rows":       func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Query(ctx, `select 1`) },
 	} {
@@ -85,6 +86,17 @@ func TestAHandlerCannotEndOrBlockTheTransaction(t *testing.T) {
 		assert.False(t, failure.IsOutage(err), name)
 		f.requireNothingApplied()
 	}
+}
+
+func TestAMessageThatItsHandlerNackedIsNotCommitted(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		err := f.consume(mode, func(msg *message.Message) error {
+			msg.Nack()
+			return writeID(msg)
+		})(newMessage("m"))
+		assert.ErrorContains(t, err, "nacked")
+		f.requireNothingApplied()
+	})
 }
 
 func TestACancelledMessageIsNotCommitted(t *testing.T) {

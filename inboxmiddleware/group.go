@@ -102,7 +102,7 @@ func (g *groups) try(group []*call, inTurn bool) (parts [][]*call) {
 		}
 		return nil
 	}
-	defer tx.close(ctx)
+	defer tx.Close(ctx)
 
 	fresh := make([]*call, 0, len(group))
 	for _, c := range group {
@@ -125,7 +125,7 @@ func (g *groups) try(group []*call, inTurn bool) (parts [][]*call) {
 	defer cancel()
 	// Halving finds the message that breaks a deferred constraint. If only the
 	// reply to the commit was lost, the halves find their marks.
-	if tx.commit(ctx) != nil {
+	if tx.Commit(ctx) != nil {
 		return halves(fresh)
 	}
 	return nil

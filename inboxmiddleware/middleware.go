@@ -9,6 +9,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 )
 
 // Middleware applies each message once for the named consumer. Inside the
@@ -55,7 +56,7 @@ func wrap(consumerFor func(handlerName string) (*consumer, error)) message.Handl
 			c       *consumer
 			refusal error
 		)
-		handler := (&innerChain{next: next}).handle
+		handler := &handlertx.Handler{Next: next}
 		return func(msg *message.Message) ([]*message.Message, error) {
 			ctx := delivery.Ensure(msg)
 			once.Do(func() { c, refusal = consumerFor(message.HandlerNameFromCtx(ctx)) })
@@ -65,9 +66,9 @@ func wrap(consumerFor func(handlerName string) (*consumer, error)) message.Handl
 			}
 			delivery.Report(ctx, err)
 			// The panic belongs to an outer Recoverer, which will not see its stack.
-			if p, ok := errors.AsType[*panicError](err); ok {
+			if p, ok := errors.AsType[*handlertx.Panic](err); ok {
 				c.inbox.logger.Error("Handler panicked, rolled back", p, watermill.LogFields{"consumer": c.name, "message_uuid": msg.UUID})
-				panic(p.value)
+				panic(p.Value)
 			}
 			return nil, err
 		}

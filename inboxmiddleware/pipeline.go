@@ -42,7 +42,7 @@ var errNeighbour = errors.New("inboxmiddleware: another message of the group fai
 
 // pipelined runs the handlers, and reports whether tx may commit.
 func (g *groups) pipelined(calls []*call, tx transaction) bool {
-	shared := tx.shared()
+	shared := tx.Shared()
 	p := &pipeline{tx: shared.Pgx}
 	p.Lanes, p.MaxWeight, p.Flush = 1, len(calls), p.send
 
@@ -71,7 +71,7 @@ func (g *groups) pipelined(calls []*call, tx transaction) bool {
 			seats[i].inContext.Committed(ctx, exec)
 		}
 	})
-	return succeeded.Load() == int64(len(calls)) && !p.failed.Load() && tx.usable() == nil
+	return succeeded.Load() == int64(len(calls)) && !p.failed.Load() && tx.Usable() == nil
 }
 
 func (p *pipeline) send(_ context.Context, calls []*gather.Call[*statement]) {
@@ -108,11 +108,11 @@ type seat struct {
 	used, holdsConn bool
 }
 
-func (s *seat) shared() *txctx.Tx { return &s.inContext }
+func (s *seat) Shared() *txctx.Tx { return &s.inContext }
 
 // A failure is judged when the group runs again in turn.
-func (s *seat) usable() error             { return nil }
-func (s *seat) lost(context.Context) bool { return false }
+func (s *seat) Usable() error             { return nil }
+func (s *seat) Lost(context.Context) bool { return false }
 
 // direct lets a handler that does more than one Exec run to its end undisturbed.
 func (s *seat) direct() pgx.Tx {

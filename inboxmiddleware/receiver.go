@@ -16,6 +16,7 @@ import (
 	"github.com/pgmill/pgmill/envelopemarshal"
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
@@ -48,7 +49,7 @@ type Receiver struct {
 type route struct {
 	consumer *consumer
 	versions []int
-	handle   message.HandlerFunc
+	handle   *handlertx.Handler
 }
 
 // NewReceiver returns a Receiver with no handlers. The logger may be nil.
@@ -109,7 +110,7 @@ func (r *Receiver) Register(inbox *Inbox, contracts *envelopemarshal.Marshaler, 
 		if err != nil {
 			return err
 		}
-		routes[name] = append(routes[name], route{c, versions[name], h.reading(contracts)})
+		routes[name] = append(routes[name], route{c, versions[name], &handlertx.Handler{Next: h.reading(contracts)}})
 	}
 	r.routes = routes
 	return nil

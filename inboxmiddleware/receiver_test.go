@@ -69,7 +69,7 @@ func TestARetryRunsOnlyTheHandlerThatFailed(t *testing.T) {
 	require.NoError(t, r.Register(billing.Inbox, parcels, inboxmiddleware.On("billing.charge", writeMove, billing.options("sql")...)))
 
 	require.Error(t, r.Handle(msg))
-	assert.ErrorContains(t, delivery.Reason(msg.Context()), "tracking.move: inboxmiddleware: the handler panicked: boom")
+	assert.ErrorContains(t, delivery.Reason(msg.Context()), "tracking.move: pgmill: the handler panicked: boom")
 	tracking.requireNothingApplied()
 	assert.Equal(t, []string{"a1"}, billing.effects())
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
@@ -36,17 +37,17 @@ func (t *sqlTransaction) mark(ctx context.Context, c *consumer, ids []string) (r
 	return repeats, err
 }
 
-func (t *sqlTransaction) shared() *txctx.Tx { return &t.inContext }
+func (t *sqlTransaction) Shared() *txctx.Tx { return &t.inContext }
 
-// usable cannot tell, as database/sql hides the state. commit finds out.
-func (t *sqlTransaction) usable() error { return nil }
+// Usable cannot tell, as database/sql hides the state. Commit finds out.
+func (t *sqlTransaction) Usable() error { return nil }
 
-func (t *sqlTransaction) commit(ctx context.Context) error {
+func (t *sqlTransaction) Commit(ctx context.Context) error {
 	switch err := t.inContext.SQL.Commit(); {
 	case errors.Is(err, pgx.ErrTxCommitRollback):
-		return errAborted
+		return handlertx.ErrAborted
 	case errors.Is(err, sql.ErrTxDone):
-		return cmp.Or(ctx.Err(), errEnded)
+		return cmp.Or(ctx.Err(), handlertx.ErrEnded)
 	case err != nil:
 		return err
 	}
@@ -57,15 +58,15 @@ func (t *sqlTransaction) commit(ctx context.Context) error {
 	return nil
 }
 
-// lost rolls back first, which closes any rows that would make the ping fail.
-func (t *sqlTransaction) lost(ctx context.Context) bool {
+// Lost rolls back first, which closes any rows that would make the ping fail.
+func (t *sqlTransaction) Lost(ctx context.Context) bool {
 	t.rollback()
-	ctx, cancel := context.WithTimeout(ctx, rollbackTimeout)
+	ctx, cancel := context.WithTimeout(ctx, handlertx.RollbackTimeout)
 	defer cancel()
 	return t.conn.PingContext(ctx) != nil
 }
 
-func (t *sqlTransaction) close(context.Context) {
+func (t *sqlTransaction) Close(context.Context) {
 	t.rollback()
 	_ = t.conn.Close()
 }

@@ -12,8 +12,8 @@ import (
 
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/sidepool"
-	"github.com/pgmill/pgmill/internal/txctx"
 )
 
 // A take-over commits before the handler starts, so that a command which kills
@@ -60,12 +60,10 @@ func (r *Runner) attempt(j *job, h *handler, original *message.Message) error {
 // run takes a hand-over over and runs its handler on conn, which it releases. It
 // returns nil if the command completed or the hand-over was dropped.
 func (r *Runner) run(ctx context.Context, conn *pgxpool.Conn, j *job, h *handler, msg *message.Message) *outcome {
-	defer conn.Release()
+	tx := &handlertx.Pgx{Conn: conn}
+	defer tx.Close(ctx)
 	place := r.place(j.topic)
-	tx, found, err := r.begin(conn, j)
-	if tx != nil {
-		defer rollBack(tx)
-	}
+	found, err := r.begin(tx, j)
 	if err != nil {
 		// The take-over may have committed.
 		return &outcome{cause: fmt.Errorf("begin the attempt: %w", err), giveBack: true, delay: r.config.RetryDelay}
@@ -77,27 +75,25 @@ func (r *Runner) run(ctx context.Context, conn *pgxpool.Conn, j *job, h *handler
 	place.Lag(ctx, seconds(found.Waited))
 
 	ctx, op := place.Process(delivery.Ensure(msg), msg)
-	shared := &txctx.Tx{Pgx: tx, Pool: r.store.pool, Owned: true}
-	if err = r.handle(txctx.With(ctx, shared), h, msg); err == nil {
+	if err = r.handle(ctx, tx, h, msg); err == nil {
 		err = r.commit(ctx, tx)
 	}
 	op.End(ctx, err)
 	if err != nil {
-		return new(r.judge(ctx, err, *found, conn.Conn().IsClosed()))
+		return new(r.judge(ctx, err, *found, tx.Lost(ctx)))
 	}
-	shared.Committed(ctx, txctx.ExecOn(conn))
 	r.resumer.free(j.aggregate)
 	return nil
 }
 
 // begin takes the hand-over over and begins the handler's transaction, in one
 // round trip. found is nil if the hand-over is late or a repeat.
-func (r *Runner) begin(conn *pgxpool.Conn, j *job) (tx pgx.Tx, found *progress, err error) {
+func (r *Runner) begin(tx *handlertx.Pgx, j *job) (found *progress, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), sidepool.Timeout)
 	defer cancel()
 	stamp := timestamp(j.Stamp)
 	if stamp == nil {
-		return nil, nil, nil
+		return nil, nil
 	}
 	var rows []progress
 	b := &pgx.Batch{}
@@ -110,12 +106,11 @@ func (r *Runner) begin(conn *pgxpool.Conn, j *job) (tx pgx.Tx, found *progress, 
 		b.Queue(`begin isolation level ` + string(r.config.IsolationLevel))
 	}
 	asked := time.Now()
-	results := conn.Conn().SendBatch(ctx, b)
-	if err := results.Close(); err != nil || len(rows) == 0 {
-		return results.Tx(), nil, err
+	if err := tx.Begin(ctx, r.store.pool, b).Close(); err != nil || len(rows) == 0 {
+		return nil, err
 	}
 	r.leases.Add(j, asked)
-	return results.Tx(), &rows[0], nil
+	return &rows[0], nil
 }
 
 func scanProgress(row pgx.CollectableRow) (p progress, err error) {
@@ -123,27 +118,21 @@ func scanProgress(row pgx.CollectableRow) (p progress, err error) {
 	return p, err
 }
 
-// handle runs the handler, and writes the messages that it returns.
-func (r *Runner) handle(ctx context.Context, h *handler, msg *message.Message) error {
+// handle runs the handler. A mistake in how it is written or set up is permanent:
+// another attempt would only repeat whatever has escaped the transaction.
+func (r *Runner) handle(ctx context.Context, tx *handlertx.Pgx, h *handler, msg *message.Message) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	produced, err := h.call(ctx, msg)
-	if err != nil || len(produced) == 0 {
-		return err
+	err := h.inTx.Run(ctx, tx, msg, r.config.Outbox)
+	if err != nil && (tx.Ended() || errors.Is(err, ErrMiddlewareOrder) || errors.Is(err, ErrNoOutbox) || errors.Is(err, handlertx.ErrNoTopic)) {
+		return failure.Permanent(err)
 	}
-	topic := message.PublishTopicFromCtx(ctx)
-	if r.config.Outbox == nil || topic == "" {
-		return failure.Permanent(failure.Config("Outbox", "a handler that returns messages needs it, and a topic to publish to"))
-	}
-	for _, out := range produced {
-		out.SetContext(ctx)
-	}
-	return r.config.Outbox.Publish(topic, produced...)
+	return err
 }
 
 // commit completes the intent. Work that is done commits even during a shutdown.
-func (r *Runner) commit(ctx context.Context, tx pgx.Tx) error {
+func (r *Runner) commit(ctx context.Context, tx *handlertx.Pgx) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), max(r.config.Grace, sidepool.Timeout))
 	defer cancel()
 	err := tx.Commit(ctx)
@@ -154,11 +143,4 @@ func (r *Runner) commit(ctx context.Context, tx pgx.Tx) error {
 		return failure.Outage(err)
 	}
 	return err
-}
-
-func rollBack(tx pgx.Tx) {
-	ctx, cancel := context.WithTimeout(context.Background(), sidepool.Timeout)
-	defer cancel()
-	// After a commit this does nothing, and if it fails pgx closes the connection.
-	_ = tx.Rollback(ctx)
 }

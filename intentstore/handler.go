@@ -3,8 +3,6 @@ package intentstore
 import (
 	"context"
 	"errors"
-	"fmt"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
@@ -12,6 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -57,11 +56,18 @@ func kindOf(msg *message.Message) kind {
 // A handler is a router's handler under the runner's middleware.
 type handler struct {
 	next message.HandlerFunc
+	inTx handlertx.Handler // Around call.
 	// selective is set for a handler that acks the commands it does not know.
 	selective bool
 
 	mu    sync.Mutex
 	wants map[kind]bool
+}
+
+func newHandler(next message.HandlerFunc, selective bool) *handler {
+	h := &handler{next: next, selective: selective}
+	h.inTx.Next = h.call
+	return h
 }
 
 // declines reports whether the handler is known to ignore commands like msg. It
@@ -84,23 +90,13 @@ func (h *handler) learn(k kind, wanted bool) {
 	}
 }
 
-// call runs the handler under ctx, and turns a panic or an ignored command into an error.
-func (h *handler) call(ctx context.Context, msg *message.Message) (produced []*message.Message, err error) {
-	defer func() {
-		if value := recover(); value != nil {
-			err = fmt.Errorf("panic: %v\n%s", value, debug.Stack())
-		}
-	}()
+// call runs the handler, and turns an ignored command into an error.
+func (h *handler) call(msg *message.Message) (produced []*message.Message, err error) {
 	k := kindOf(msg)
-	w := &witness{Context: ctx}
+	w := &witness{Context: msg.Context()}
 	msg.SetContext(w)
 	if produced, err = h.next(msg); err != nil {
 		return nil, err
-	}
-	select {
-	case <-msg.Nacked():
-		return nil, errors.New("the handler nacked the command")
-	default:
 	}
 	// A processor puts the message in its context once it has recognised the name.
 	handled := w.asked.Load() || len(produced) > 0 || cqrs.OriginalMessageFromCtx(msg.Context()) == msg

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
@@ -22,6 +23,14 @@ var (
 	// ErrStale means that a hand-over is over: it has an outcome already, or its
 	// intent has completed, been kept or been claimed again. Nothing was changed.
 	ErrStale = errors.New("intentstore: the hand-over is over")
+	// ErrNoOutbox means that a handler returned messages and Config.Outbox is nil.
+	ErrNoOutbox = handlertx.ErrNoOutbox
+	// ErrTxUnusable means that a handler left a transaction that cannot commit,
+	// or tried to end it.
+	ErrTxUnusable = handlertx.ErrUnusable
+	// ErrMiddlewareOrder means that a middleware which hides failures runs
+	// inside the runner's.
+	ErrMiddlewareOrder = handlertx.ErrOrder
 )
 
 // Command is what a dispatch records.

@@ -26,7 +26,7 @@ const maxWaitingHeavy = 256
 // handlers of a cqrs.CommandProcessor use [Runner.CommandMiddleware]. See
 // [Handled] for commands that have a name.
 func (r *Runner) Middleware(next message.HandlerFunc) message.HandlerFunc {
-	return r.wrap(&handler{next: next})
+	return r.wrap(newHandler(next, false))
 }
 
 // CommandMiddleware is [Runner.Middleware] for a cqrs.CommandProcessor, whose
@@ -34,7 +34,7 @@ func (r *Runner) Middleware(next message.HandlerFunc) message.HandlerFunc {
 // completed but handed over again, for another handler. One that no handler has
 // wanted after about five minutes is kept.
 func (r *Runner) CommandMiddleware(next message.HandlerFunc) message.HandlerFunc {
-	return r.wrap(&handler{next: next, selective: true})
+	return r.wrap(newHandler(next, true))
 }
 
 func (r *Runner) wrap(h *handler) message.HandlerFunc {

@@ -1,4 +1,4 @@
-package inboxmiddleware
+package handlertx
 
 import (
 	"context"
@@ -15,26 +15,19 @@ import (
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
-// innerChain is the middleware and handler inside the inbox. Two of Watermill's
-// own turn a failure into a success there, and neither says so.
-type innerChain struct {
-	next message.HandlerFunc
-	// cleared records that the handler was seen to run with no Retry around it.
-	// A chain never changes, so later messages are not watched.
-	cleared atomic.Bool
-}
+var errRetryInside = fmt.Errorf("%w: inside the transaction, Retry would commit the writes of failed attempts; add Retry first", ErrOrder)
 
-var errRetryInside = fmt.Errorf("%w: inside the inbox, Retry would commit the writes of failed attempts; add Retry first", ErrMiddlewareOrder)
-
-func (c *innerChain) handle(msg *message.Message) ([]*message.Message, error) {
+// call looks out for two of Watermill's own middlewares, which turn a failure
+// into a success and do not say so.
+func (h *Handler) call(msg *message.Message) ([]*message.Message, error) {
 	var w *watcher
-	if !c.cleared.Load() {
+	if !h.cleared.Load() {
 		w = &watcher{Context: msg.Context()}
 		msg.SetContext(w)
 	}
 	earlier := ownPoisonReason(msg)
 
-	produced, err := c.next(msg)
+	produced, err := h.Next(msg)
 
 	if w != nil && w.underRetry.Load() {
 		return nil, errors.Join(errRetryInside, err)
@@ -43,10 +36,10 @@ func (c *innerChain) handle(msg *message.Message) ([]*message.Message, error) {
 		return nil, err
 	}
 	if reason := msg.Metadata[middleware.ReasonForPoisonedKey]; reason != "" && unsafe.StringData(reason) != unsafe.StringData(earlier) {
-		return nil, fmt.Errorf("%w: inside the inbox, PoisonQueue would record a failure as applied; add PoisonQueue first. The handler's error: %s", ErrMiddlewareOrder, reason)
+		return nil, fmt.Errorf("%w: inside the transaction, PoisonQueue would record a failure as applied; add PoisonQueue first. The handler's error: %s", ErrOrder, reason)
 	}
 	if w != nil && w.inspected.Load() {
-		c.cleared.Store(true)
+		h.cleared.Store(true)
 	}
 	return produced, nil
 }
@@ -86,8 +79,8 @@ func (w *watcher) inspect() {
 		var frame runtime.Frame
 		frame, more = frames.Next()
 		retry = retry || strings.HasSuffix(frame.File, "/message/router/middleware/retry.go")
-		// A stack that never reaches the inbox is another goroutine's.
-		if strings.HasSuffix(frame.Function, "inboxmiddleware.(*innerChain).handle") {
+		// A stack that never reaches the call is another goroutine's.
+		if strings.HasSuffix(frame.Function, "handlertx.(*Handler).call") {
 			w.inspected.Store(true)
 			if retry {
 				w.underRetry.Store(true)
