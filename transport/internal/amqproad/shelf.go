@@ -105,9 +105,10 @@ func (s shelf) List(ctx context.Context, limit int) (entries []aside.Entry, err 
 }
 
 func (s shelf) Discard(ctx context.Context, chosen aside.Selection) (discarded int, err error) {
+	isChosen := chosen.Matcher()
 	err = s.open(ctx, func(ch *channel, size int) error {
 		return s.scan(ch, size, func(tag uint64, e aside.Entry) error {
-			if !chosen.Has(e.Ref) {
+			if !isChosen(e.Ref) {
 				return nil
 			}
 			discarded++
@@ -118,6 +119,7 @@ func (s shelf) Discard(ctx context.Context, chosen aside.Selection) (discarded i
 }
 
 func (s shelf) Resend(ctx context.Context, chosen aside.Selection) (resent int, err error) {
+	isChosen := chosen.Matcher()
 	err = s.open(ctx, func(ch *channel, size int) error {
 		var parcels []parcel
 		var tags []uint64
@@ -129,7 +131,7 @@ func (s shelf) Resend(ctx context.Context, chosen aside.Selection) (resent int, 
 			return err
 		}
 		err := s.scan(ch, size, func(tag uint64, e aside.Entry) error {
-			if !chosen.Has(e.Ref) || checkTopic(e.Topic) != nil {
+			if !isChosen(e.Ref) || checkTopic(e.Topic) != nil {
 				return nil
 			}
 			to, err := s.address(ch, e)

@@ -34,8 +34,14 @@ type Selection struct {
 	Refs []string
 }
 
-// Has reports whether the entry with the given Ref is chosen.
-func (s Selection) Has(ref string) bool { return s.All || slices.Contains(s.Refs, ref) }
+// Matcher returns a function that reports whether the entry with a Ref is chosen.
+func (s Selection) Matcher() func(ref string) bool {
+	sorted := slices.Sorted(slices.Values(s.Refs))
+	return func(ref string) bool {
+		_, found := slices.BinarySearch(sorted, ref)
+		return s.All || found
+	}
+}
 
 // Numbers returns the Refs of a transport that numbers its entries, or none if
 // all are chosen. some is false if nothing is chosen, and after an error.
