@@ -32,7 +32,8 @@ var needs = []need{
 	{"use the sql transport", ownSchema, "sql_.*", everything},
 	{"publish to pgmq", "pgmq", "meta|topic_bindings", "select"},
 	{"publish to pgmq", "pgmq", "q_.*", "select, insert"},
-	{"consume from pgmq", "pgmq", "meta|topic_bindings", "select"},
+	{"consume from pgmq", "pgmq", "meta", "select"},
+	{"consume from pgmq", "pgmq", "topic_bindings", "select, insert, delete"},
 	{"consume from pgmq", "pgmq", "q_.*", "select, update, delete"},
 	{"consume from pgmq", "pgmq", "a_.*", everything},
 }

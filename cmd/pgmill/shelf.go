@@ -44,8 +44,8 @@ func (f filter) matches(e entry) bool {
 // shelf is one store of entries, such as a queue's dead letters.
 type shelf interface {
 	// page returns entries, oldest first, from a cursor that starts at zero. It
-	// may ignore any part of the filter. next is zero on the last page.
-	page(ctx context.Context, f filter, cursor int64) (entries []entry, next int64, err error)
+	// may ignore the limit and any part of the filter. next is zero on the last page.
+	page(ctx context.Context, f filter, cursor int64, limit int) (entries []entry, next int64, err error)
 	// change retries or discards entries, and returns how many left the shelf.
 	change(ctx context.Context, do verb, keys []string) (int64, error)
 	// batchSize is the most keys to change at once.
@@ -66,16 +66,26 @@ func pick[T any](do verb, toRetry, toDiscard T) T {
 	return toRetry
 }
 
+// Pages grow as far as the size of their messages allows. On a table that has
+// just filled up, Postgres may well read and sort all of it for each page.
+const (
+	firstPage = 128
+	maxPage   = 32_768
+	pageBytes = 32 << 20
+)
+
 // matching yields the shelf's entries that match f, oldest first.
 func matching(ctx context.Context, s shelf, f filter) iter.Seq2[entry, error] {
 	return func(yield func(entry, error) bool) {
-		for cursor := int64(0); ; {
-			entries, next, err := s.page(ctx, f, cursor)
+		for cursor, limit := int64(0), firstPage; ; {
+			entries, next, err := s.page(ctx, f, cursor, limit)
 			if err != nil {
 				yield(entry{}, err)
 				return
 			}
+			bytes := 1
 			for _, e := range entries {
+				bytes += len(e.Payload)
 				if f.matches(e) && !yield(e, nil) {
 					return
 				}
@@ -83,6 +93,7 @@ func matching(ctx context.Context, s shelf, f filter) iter.Seq2[entry, error] {
 			if cursor = next; next == 0 {
 				return
 			}
+			limit = max(1, min(4*limit, maxPage, pageBytes/(bytes/limit+1)))
 		}
 	}
 }

@@ -13,10 +13,8 @@ import (
 	"github.com/pgmill/pgmill/transport"
 )
 
-const (
-	pageRows  = 500
-	batchRows = 2000
-)
+// batchRows bounds a transaction, and so the wait after an interrupt.
+const batchRows = 10_000
 
 // rowIDs returns the number that each key starts with. For a key without one
 // it is zero, which no row has.
@@ -43,8 +41,7 @@ func queueEntry(row pgmqpubsub.Entry) entry {
 	}
 }
 
-func (s queueShelf) page(ctx context.Context, f filter, cursor int64) (entries []entry, next int64, err error) {
-	limit := min(cmp.Or(f.enough, pageRows), pageRows)
+func (s queueShelf) page(ctx context.Context, f filter, cursor int64, limit int) (entries []entry, next int64, err error) {
 	rows, err := s.list(ctx, pgmqpubsub.Filter{
 		Queue: s.queue, IDs: rowIDs(f.keys), MessageID: f.messageID, Topic: f.topic, Reason: f.reason, Before: f.before,
 		AfterID: cursor, Limit: limit,
@@ -76,18 +73,15 @@ func outboxEntry(row outboxforwarder.Entry) entry {
 	}
 }
 
-func (s outboxShelf) page(ctx context.Context, f filter, cursor int64) (entries []entry, next int64, err error) {
+func (s outboxShelf) page(ctx context.Context, f filter, cursor int64, limit int) (entries []entry, next int64, err error) {
 	rows, err := s.admin.Parked(ctx, outboxforwarder.Filter{
-		IDs: rowIDs(f.keys), MessageID: f.messageID, Topic: f.topic, Error: f.reason, Before: f.before, AfterID: cursor, Limit: pageRows,
+		IDs: rowIDs(f.keys), MessageID: f.messageID, Topic: f.topic, Error: f.reason, Before: f.before, AfterID: cursor, Limit: limit,
 	})
-	if len(rows) >= pageRows {
-		// The page may end between two destinations of one row, so the next repeats that row.
-		next = rows[len(rows)-1].ID - 1
-	}
 	for _, row := range rows {
-		if next == 0 || row.ID <= next {
-			entries = append(entries, outboxEntry(row))
-		}
+		entries = append(entries, outboxEntry(row))
+	}
+	if len(rows) >= limit {
+		next = rows[len(rows)-1].ID
 	}
 	return entries, next, err
 }
@@ -128,7 +122,7 @@ func intentEntry(i intentstore.Intent) entry {
 	}
 }
 
-func (s intentShelf) page(ctx context.Context, f filter, _ int64) (entries []entry, next int64, err error) {
+func (s intentShelf) page(ctx context.Context, f filter, _ int64, _ int) (entries []entry, next int64, err error) {
 	ids := f.keys
 	if f.messageID != "" {
 		ids = []string{f.messageID}
@@ -151,7 +145,7 @@ func (intentShelf) batchSize() int { return math.MaxInt32 }
 // roadShelf is the dead letters or unrouted messages of the amqp or sql transport.
 type roadShelf struct{ transport.Shelf }
 
-func (s roadShelf) page(ctx context.Context, f filter, _ int64) (entries []entry, next int64, err error) {
+func (s roadShelf) page(ctx context.Context, f filter, _ int64, _ int) (entries []entry, next int64, err error) {
 	found, err := s.List(ctx, onePage(f))
 	for _, e := range found {
 		entries = append(entries, entry{
