@@ -93,8 +93,8 @@ func WithSQL(db *sql.DB) Option {
 //
 // A handler may run several times for one delivery, and its neighbours wait for
 // it. So it must be quick and have no effect outside the transaction. It must
-// not wait for another handler, use the transaction after it has returned,
-// send COMMIT or ROLLBACK as SQL, or change settings with SET LOCAL.
+// not wait for another handler, use the transaction after it has returned, or
+// change settings with SET LOCAL.
 func Grouped() Option {
 	return func(o *options) { o.grouped = true }
 }

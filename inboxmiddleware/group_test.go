@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -116,6 +117,21 @@ func TestOneFailureDoesNotFailItsGroup(t *testing.T) {
 			assert.Equal(t, []string{"a", "b", "c", "d"}, f.marked())
 		})
 	}
+}
+
+func TestACommitInsideAScriptLosesAndDoublesNoNeighbour(t *testing.T) {
+	inBothStyles(t, func(t *testing.T, g grouper) {
+		results := g.together(func(msg *message.Message) error {
+			if msg.UUID == "bad" {
+				return inTx(msg.Context(), `select 1; commit`)
+			}
+			return writeID(msg)
+		}, messagesWith("a", "bad", "b", "c")...)
+		assert.ErrorContains(t, receive(t, results[1]), "only the inbox may commit")
+		g.allSucceed(slices.Delete(results, 1, 2))
+		assert.ElementsMatch(t, []string{"a", "b", "c"}, g.effects())
+		assert.Equal(t, []string{"a", "b", "c"}, g.marked())
+	})
 }
 
 func TestAMessageCancelledWhileItsGroupRunsIsLeftOut(t *testing.T) {

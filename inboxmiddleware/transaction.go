@@ -70,13 +70,24 @@ func (c *consumer) connect(ctx context.Context) (transaction, error) {
 
 type pgxTransaction struct{ handlertx.Pgx }
 
+// A group's transaction holds every member's mark before any handler has run, so
+// a COMMIT that got past the guard would lose messages. Postgres evaluates a
+// held cursor when its transaction commits, and this one fails: only the inbox,
+// which closes it first, can commit. It is gone too if the marks were rolled back.
+const (
+	sealGroupSQL   = `declare pgmill_group cursor with hold for select ('only the inbox may commit a group, at ' || clock_timestamp())::int`
+	commitGroupSQL = `close pgmill_group; commit`
+)
+
 func (t *pgxTransaction) mark(ctx context.Context, c *consumer, ids []string) (repeats []string, err error) {
 	b := pgx.Batch{QueuedQueries: make([]*pgx.QueuedQuery, 0, 2)}
-	b.BeginTx(pgx.TxOptions{IsoLevel: c.isolation})
 	if len(ids) == 1 {
+		b.BeginTx(pgx.TxOptions{IsoLevel: c.isolation})
 		b.Queue(c.inbox.markOne, c.name, ids[0])
 	} else {
+		b.BeginTx(pgx.TxOptions{IsoLevel: c.isolation, CommitQuery: commitGroupSQL})
 		b.Queue(c.inbox.markMany, c.name, ids)
+		b.Queue(sealGroupSQL)
 	}
 	results := t.Begin(ctx, c.inbox.pool, &b)
 
