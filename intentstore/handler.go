@@ -17,7 +17,7 @@ import (
 
 var (
 	errNoHandler = errors.New("no handler has wanted this command")
-	errNoSign    = failure.Permanent(failure.Config("handler", "it acked a named command with no sign of handling it; "+
+	errNoSign    = failure.Permanent(failure.Config("handler", "it acked a command with no sign of handling it; "+
 		"use Runner.CommandMiddleware for a cqrs.CommandProcessor, or call intentstore.Handled in any other handler"))
 )
 
@@ -27,7 +27,8 @@ var (
 // cannot tell its handlers from others. So a command with a "name" header
 // completes only on a sign that it was handled: a processor accepted it, or the
 // handler asked for its transaction, returned messages, or called Handled.
-// Without one, [Runner.Middleware] keeps the intent.
+// Without one, [Runner.Middleware] keeps the intent. Once a handler has shown
+// itself to be a processor's, the same holds for a command with no name.
 func Handled(ctx context.Context) { txctx.From(ctx) }
 
 // witness is a context that notices when its transaction is asked for.
@@ -59,6 +60,8 @@ type handler struct {
 	inTx handlertx.Handler // Around call.
 	// selective is set for a handler that acks the commands it does not know.
 	selective bool
+	// processor records that a cqrs processor has accepted a command here.
+	processor atomic.Bool
 
 	mu    sync.Mutex
 	wants map[kind]bool
@@ -99,14 +102,18 @@ func (h *handler) call(msg *message.Message) (produced []*message.Message, err e
 		return nil, err
 	}
 	// A processor puts the message in its context once it has recognised the name.
-	handled := w.asked.Load() || len(produced) > 0 || cqrs.OriginalMessageFromCtx(msg.Context()) == msg
+	accepted := cqrs.OriginalMessageFromCtx(msg.Context()) == msg
+	if accepted {
+		h.processor.Store(true)
+	}
+	handled := accepted || w.asked.Load() || len(produced) > 0
 	if h.selective {
 		h.learn(k, handled)
 	}
 	switch {
 	case !handled && h.selective:
 		return nil, errNoHandler
-	case !handled && k.name != "":
+	case !handled && (k.name != "" || h.processor.Load()):
 		return nil, errNoSign
 	}
 	return produced, nil

@@ -110,7 +110,7 @@ func TestProcessorOnOneTopicRunsEachCommandOnceAndLosesNoUnknownOne(t *testing.T
 	}
 }
 
-func TestPlainMiddlewareKeepsANamedCommandThatShowsNoSignOfHandling(t *testing.T) {
+func TestPlainMiddlewareKeepsACommandThatShowsNoSignOfHandling(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	r := w.runner(intentstore.Config{})
@@ -120,6 +120,9 @@ func TestPlainMiddlewareKeepsANamedCommandThatShowsNoSignOfHandling(t *testing.T
 	w.drained()
 	assert.Equal(t, []string{"known"}, w.effects())
 	w.awaitLogged("use Runner.CommandMiddleware")
+
+	w.dispatch(r, "", "nameless")
+	assert.Contains(t, w.await("nameless", intentstore.Kept).LastFailure, "use Runner.CommandMiddleware")
 }
 
 func TestHandlerThatNeedsNoTransactionCompletes(t *testing.T) {
