@@ -97,8 +97,8 @@ func (r *Runner) begin(tx *handlertx.Pgx, j *job) (found *progress, err error) {
 	}
 	var rows []progress
 	b := &pgx.Batch{}
-	b.BeginTx(pgx.TxOptions{IsoLevel: pgx.ReadCommitted, CommitQuery: fmt.Sprintf(r.store.schema.SQL(commitAttemptSQL), j.ID, *stamp)})
-	b.Queue(r.store.schema.SQL(beginAttemptSQL), j.ID, stamp).Query(collect(&rows, scanProgress))
+	b.BeginTx(pgx.TxOptions{IsoLevel: pgx.ReadCommitted, CommitQuery: fmt.Sprintf(r.store.sql(commitAttemptSQL), j.ID, *stamp)})
+	b.Queue(r.store.sql(beginAttemptSQL), j.ID, stamp).Query(collect(&rows, scanProgress))
 	b.Queue(`commit`)
 	if r.config.IsolationLevel == "" {
 		b.Queue(`begin`)

@@ -53,7 +53,8 @@ type Config struct {
 
 	// IsolationLevel is that of a handler's transaction. The default is the database's.
 	IsolationLevel pgx.TxIsoLevel
-	// MaxMessageBytes limits a command's payload and metadata together. The default is 16 MiB.
+	// MaxMessageBytes limits a command's payload and metadata together. The
+	// default is 16 MiB, and the most is 64 MiB.
 	MaxMessageBytes int
 	// CloseTimeout is how long Close waits for the handlers that it has cancelled. The default is 30 s.
 	CloseTimeout time.Duration
@@ -79,7 +80,7 @@ func (c *Config) setDefaults(poolSize int) error {
 		failure.Default("MaxRetryDelay", &c.MaxRetryDelay, retry.DefaultMax),
 		failure.Default("Concurrency", &c.Concurrency, max(poolSize-1, 1)),
 		failure.Default("HeavyConcurrency", &c.HeavyConcurrency, 8),
-		failure.Default("MaxMessageBytes", &c.MaxMessageBytes, wire.DefaultMaxBytes),
+		wire.Limit(&c.MaxMessageBytes),
 		failure.Default("CloseTimeout", &c.CloseTimeout, 30*time.Second),
 	)
 }

@@ -29,37 +29,31 @@ func MarkHeavy(msg *message.Message) { msg.Metadata.Set(heavyHeader, "true") }
 // whose context carries a transaction is recorded in it, and runs if and when
 // that commits. If any command is refused, none is recorded.
 func (r *Runner) Publish(topic string, messages ...*message.Message) error {
-	if r.ctx.Err() != nil && !slices.ContainsFunc(messages, inTransaction) {
+	if len(messages) == 0 {
+		return nil
+	}
+	ctx, tx, err := txctx.OfMessages(messages)
+	if err != nil {
+		return err
+	}
+	// A dispatch in a transaction needs nothing of the runner's, so a handler may
+	// make one while the runner closes.
+	if tx == nil && r.ctx.Err() != nil {
 		return failure.ErrClosed
 	}
 	commands := make([]Command, len(messages))
 	for i, msg := range messages {
-		var err error
 		if commands[i], err = r.command(topic, msg); err != nil {
 			return err
 		}
-		if !txctx.Same(txctx.From(msg.Context()), txctx.From(messages[0].Context())) {
-			return failure.Config("messages", "those of one call must share a transaction, or have none")
-		}
 	}
-	if len(messages) == 0 {
-		return nil
-	}
-	ctx := messages[0].Context()
 	op := r.place(topic).Send(ctx, len(commands))
-	err := r.record(ctx, commands)
+	err = r.record(ctx, commands)
 	op.End(ctx, err)
 	return err
 }
 
-// inTransaction holds for a dispatch that needs nothing of the runner's, and
-// that a handler may therefore make while the runner closes.
-func inTransaction(msg *message.Message) bool { return msg != nil && txctx.From(msg.Context()) != nil }
-
 func (r *Runner) command(topic string, msg *message.Message) (Command, error) {
-	if msg == nil {
-		return Command{}, failure.Config("messages", "one is nil")
-	}
 	if err := wire.CheckSize(msg, r.config.MaxMessageBytes); err != nil {
 		return Command{}, err
 	}

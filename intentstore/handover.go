@@ -24,8 +24,8 @@ func (s *Store) Renew(ctx context.Context, handOvers ...HandOver) ([]HandOver, e
 	ids, stamps := columns(handOvers)
 	var renewed []HandOver
 	b := sidepool.NewBatch()
-	b.Queue(s.schema.SQL(renewSQL), ids, stamps).Query(collect(&renewed, scanHandOver))
-	b.Queue(s.schema.SQL(forgetRenewalsSQL))
+	b.Queue(s.sql(renewSQL), ids, stamps).Query(collect(&renewed, scanHandOver))
+	b.Queue(s.sql(forgetRenewalsSQL))
 	if err := s.side.Send(ctx, b); err != nil {
 		return nil, fmt.Errorf("intentstore: renew: %w", err)
 	}
@@ -72,7 +72,7 @@ func (s *Store) Complete(ctx context.Context, h HandOver) error {
 	if err := tx.Require(ctx, s.pool); err != nil {
 		return err
 	}
-	deleted, err := tx.Exec(ctx, s.schema.SQL(completeSQL), h.ID, timestamp(h.Stamp))
+	deleted, err := tx.Exec(ctx, s.sql(completeSQL), h.ID, timestamp(h.Stamp))
 	return fenced(int(deleted), err)
 }
 
@@ -102,7 +102,7 @@ func (s *Store) end(ctx context.Context, h HandOver, o outcome) error {
 func (s *Store) postpone(ctx context.Context, o outcome, handOvers ...HandOver) error {
 	b := sidepool.NewBatch()
 	for _, h := range handOvers {
-		b.Queue(s.schema.SQL(postponeSQL), h.ID, timestamp(h.Stamp), o.text(), o.pass, o.delay.Seconds())
+		b.Queue(s.sql(postponeSQL), h.ID, timestamp(h.Stamp), o.text(), o.pass, o.delay.Seconds())
 	}
 	return s.side.Send(ctx, b)
 }

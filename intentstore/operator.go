@@ -86,7 +86,7 @@ func (s *Store) Count(ctx context.Context, f Filter) (Counts, error) {
 	}
 	var groups []group
 	b := scanBatch()
-	b.Queue(s.schema.SQL(countSQL), args...).Query(collect(&groups, pgx.RowToStructByPos[group]))
+	b.Queue(s.sql(countSQL), args...).Query(collect(&groups, pgx.RowToStructByPos[group]))
 	if err := s.side.Send(ctx, b); err != nil {
 		return Counts{}, fmt.Errorf("intentstore: count intents: %w", err)
 	}

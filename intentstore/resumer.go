@@ -156,7 +156,7 @@ func (s *resumer) step(polled bool) error {
 func (s *resumer) watch() error {
 	store := s.runner.store
 	if s.watcher == nil {
-		s.watcher = wake.Watch(store.pool, store.schema.SQL(table), "seq")
+		s.watcher = wake.Watch(store.pool, store.sql(table), "seq")
 	}
 	if time.Since(s.swept) < sweepEvery {
 		return nil

@@ -13,6 +13,7 @@ import (
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/gather"
 	"github.com/pgmill/pgmill/internal/lease"
+	"github.com/pgmill/pgmill/internal/memo"
 	"github.com/pgmill/pgmill/internal/telemetry"
 )
 
@@ -31,7 +32,7 @@ type Runner struct {
 	leases       lease.Keeper[*job]
 	light, heavy *lane
 	resumer      *resumer
-	places       sync.Map // Topic to *telemetry.Place.
+	places       memo.Map[string, *telemetry.Place] // By topic.
 
 	// ctx ends when Close is called.
 	ctx  context.Context
@@ -139,9 +140,5 @@ func (r *Runner) enter() bool {
 }
 
 func (r *Runner) place(topic string) *telemetry.Place {
-	place, known := r.places.Load(topic)
-	if !known {
-		place, _ = r.places.LoadOrStore(topic, telemetry.At("pgmill.intents", topic))
-	}
-	return place.(*telemetry.Place)
+	return r.places.Get(topic, func() *telemetry.Place { return telemetry.At("pgmill.intents", topic) })
 }

@@ -122,9 +122,9 @@ type pass struct {
 // it queued any, an empty one in that state.
 func (s *Store) advance(ctx context.Context, c *Config, p pass) (moved []Intent, err error) {
 	b := sidepool.NewBatch()
-	b.Queue(s.schema.SQL(lockScheduleSQL))
+	b.Queue(s.sql(lockScheduleSQL))
 	if len(p.freed) > 0 {
-		b.Queue(s.schema.SQL(promoteSQL), p.freed)
+		b.Queue(s.sql(promoteSQL), p.freed)
 	}
 	query := `with ` + ownTopics + advanceSQL
 	if p.topics == nil {
@@ -132,7 +132,7 @@ func (s *Store) advance(ctx context.Context, c *Config, p pass) (moved []Intent,
 	}
 	lane := func(heavy bool, room, lookAt int) {
 		if room > 0 {
-			b.Queue(s.schema.SQL(query), heavy, p.topics, room, lookAt,
+			b.Queue(s.sql(query), heavy, p.topics, room, lookAt,
 				c.Grace.Seconds(), p.running, c.MaxAttempts, c.MaxConflicts, maxPasses).Query(collect(&moved, scanIntent))
 		}
 	}
@@ -145,7 +145,7 @@ func (s *Store) advance(ctx context.Context, c *Config, p pass) (moved []Intent,
 // stalled returns the aggregates that wait for a promotion which nobody has made.
 func (s *Store) stalled(ctx context.Context) (aggregates []string, err error) {
 	b := sidepool.NewBatch()
-	b.Queue(s.schema.SQL(stalledSQL)).Query(collect(&aggregates, pgx.RowTo[string]))
+	b.Queue(s.sql(stalledSQL)).Query(collect(&aggregates, pgx.RowTo[string]))
 	err = s.side.Send(ctx, b)
 	return aggregates, err
 }

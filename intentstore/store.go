@@ -7,11 +7,11 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/memo"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
@@ -32,11 +32,12 @@ type StoreConfig struct {
 // Every other call commits by itself, on a connection beside the pool, and so
 // works while handlers hold all of the pool's.
 type Store struct {
-	pool   *pgxpool.Pool
-	side   *sidepool.Pool
-	schema schema.Schema
-	hinter *wake.Hinter
-	closed sync.Once
+	pool     *pgxpool.Pool
+	side     *sidepool.Pool
+	schema   schema.Schema
+	hinter   *wake.Hinter
+	closed   sync.Once
+	rendered memo.Map[string, string]
 }
 
 // NewStore returns a store, or pgmill.ErrNotMigrated if its tables are missing.
@@ -58,6 +59,11 @@ func NewStore(pool *pgxpool.Pool, config StoreConfig) (*Store, error) {
 
 const table = `{{schema}}.intents`
 
+// sql returns a query with the store's schema written in.
+func (s *Store) sql(query string) string {
+	return s.rendered.Get(query, func() string { return s.schema.SQL(query) })
+}
+
 // Close releases the store's own connections. It leaves the pool open.
 func (s *Store) Close() error {
 	s.closed.Do(s.side.Close)
@@ -75,7 +81,7 @@ func (s *Store) Record(ctx context.Context, commands ...Command) error {
 	tx := txctx.From(ctx)
 	if tx == nil {
 		b := sidepool.NewBatch()
-		b.Queue(s.schema.SQL(recordSQL), recordArgs(commands)...)
+		b.Queue(s.sql(recordSQL), recordArgs(commands)...)
 		if err := s.side.Send(ctx, b); err != nil {
 			return fmt.Errorf("intentstore: record: %w", err)
 		}
@@ -85,7 +91,7 @@ func (s *Store) Record(ctx context.Context, commands ...Command) error {
 	if err := tx.Require(ctx, s.pool); err != nil {
 		return err
 	}
-	if _, err := tx.Exec(ctx, s.schema.SQL(recordSQL), recordArgs(commands)...); err != nil {
+	if _, err := tx.Exec(ctx, s.sql(recordSQL), recordArgs(commands)...); err != nil {
 		return fmt.Errorf("intentstore: record: %w", err)
 	}
 	s.hinter.AfterCommit(tx)
@@ -138,8 +144,8 @@ func (s *Store) Claim(ctx context.Context, due ...Intent) ([]HandOver, error) {
 	ids, stamps := columns(expected)
 	var claimed []HandOver
 	b := sidepool.NewBatch()
-	b.Queue(s.schema.SQL(lockSQL), ids)
-	b.Queue(s.schema.SQL(claimSQL), ids, stamps).Query(collect(&claimed, scanHandOver))
+	b.Queue(s.sql(lockSQL), ids)
+	b.Queue(s.sql(claimSQL), ids, stamps).Query(collect(&claimed, scanHandOver))
 	if err := s.side.Send(ctx, b); err != nil {
 		return nil, fmt.Errorf("intentstore: claim: %w", err)
 	}
@@ -159,7 +165,7 @@ func (s *Store) TryClaim(ctx context.Context, due Intent) (h HandOver, claimed b
 func (s *Store) read(ctx context.Context, query string, args ...any) ([]Intent, error) {
 	var intents []Intent
 	b := scanBatch()
-	b.Queue(s.schema.SQL(query), args...).Query(collect(&intents, scanIntent))
+	b.Queue(s.sql(query), args...).Query(collect(&intents, scanIntent))
 	if err := s.side.Send(ctx, b); err != nil {
 		return nil, fmt.Errorf("intentstore: read intents: %w", err)
 	}
@@ -168,15 +174,12 @@ func (s *Store) read(ctx context.Context, query string, args ...any) ([]Intent, 
 
 // write runs a statement at the end of b, and returns how many rows it changed.
 func (s *Store) write(ctx context.Context, b *pgx.Batch, query string, args ...any) (int, error) {
-	var changed int
-	b.Queue(s.schema.SQL(query), args...).Exec(func(tag pgconn.CommandTag) error {
-		changed = int(tag.RowsAffected())
-		return nil
-	})
+	var changed int64
+	b.Queue(s.sql(query), args...).Exec(sidepool.Affected(&changed))
 	if err := s.side.Send(ctx, b); err != nil {
 		return 0, fmt.Errorf("intentstore: update intents: %w", err)
 	}
-	return changed, nil
+	return int(changed), nil
 }
 
 // scanBatch starts a transaction for a query that may have to read the whole
