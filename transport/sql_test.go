@@ -2,6 +2,7 @@ package transport_test
 
 import (
 	"context"
+	"strconv"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -174,4 +175,38 @@ func TestSQLLogIsReadableByWatermillSQL(t *testing.T) {
 	msg := receive(t, messages)
 	msg.Ack()
 	assert.Equal(t, []string{"1", "k", `{}`}, []string{msg.UUID, msg.Metadata["aggregateId"], string(msg.Payload)})
+}
+
+func TestSQLSuccessorTakesUpWhatWasPending(t *testing.T) {
+	w := sqlWorld(t)
+	w.tune = func(c *transport.Config) { c.Consumer.RetryDelay = time.Hour }
+	got := make(chan *message.Message, 4000)
+	first := w.open(w.service).on(w.topic, func(msg *message.Message) error {
+		if msg.Metadata["aggregateId"] == "failing" {
+			return assert.AnError
+		}
+		return collect(got)(msg)
+	}).consume()
+	var backlog []*message.Message
+	for n := range 3000 {
+		backlog = append(backlog, event(strconv.Itoa(n), "failing"))
+	}
+	backlog[1500].Payload = make([]byte, 9<<20) // More than one read takes.
+	require.NoError(t, first.Publisher().Publish(w.topic, append(backlog, event("done", "other"))...))
+	receive(t, got)
+	first.stop()
+	// An operator deletes the message that fails, and more than one read's worth behind it.
+	_, err := w.pool.Exec(t.Context(), `delete from pgmill.sql_messages where "offset" <= 1200`)
+	require.NoError(t, err)
+
+	second := w.open(w.service).on(w.topic, collect(got)).consume()
+	require.NoError(t, second.Publisher().Publish(w.topic, event("3000", "failing")))
+
+	for n := 1200; n <= 3000; n++ {
+		require.Equal(t, strconv.Itoa(n), receive(t, got).UUID)
+	}
+	second.stop()
+	var pending int
+	require.NoError(t, w.pool.QueryRow(t.Context(), `select cardinality(pending) from pgmill.sql_positions`).Scan(&pending))
+	assert.Zero(t, pending)
 }
