@@ -11,6 +11,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/handlertx"
+	"github.com/pgmill/pgmill/internal/memo"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -24,6 +25,8 @@ type consumer struct {
 	groups *groups // Nil unless grouped.
 	// sameDatabase records that db is known to reach the inbox's database.
 	sameDatabase atomic.Bool
+	// cuts counts, by id, the runs that ended with their connection lost.
+	cuts memo.Map[string, *atomic.Int32]
 }
 
 func (in *Inbox) newConsumer(name string, opts []Option) (*consumer, error) {
@@ -105,7 +108,7 @@ func (c *consumer) alone(j *job) error {
 		return err
 	}
 	if err := tx.Commit(j.ctx); err != nil {
-		return blame(j.ctx, tx, fmt.Errorf("inboxmiddleware: commit: %w", err))
+		return c.judge(j, tx, fmt.Errorf("inboxmiddleware: commit: %w", err))
 	}
 	return nil
 }
@@ -114,13 +117,34 @@ func (c *consumer) alone(j *job) error {
 // an error, tx must not commit.
 func (c *consumer) run(j *job, tx workspace) error {
 	err := j.handler.Run(j.ctx, tx, j.msg, c.inbox.config.Outbox)
-	return blame(j.ctx, tx, cmp.Or(err, j.ctx.Err()))
+	return c.judge(j, tx, cmp.Or(err, j.ctx.Err()))
 }
 
-// blame marks err as an outage if tx lost its connection through no fault of
-// the handler's. One that is too slow must use up its attempts.
-func blame(ctx context.Context, tx workspace, err error) error {
-	if err == nil || ctx.Err() != nil || tooSlow(err) || !tx.Lost(ctx) {
+// maxCuts is how often a message may lose its connection at no cost.
+const maxCuts = 5
+
+// judge decides whether the failure of a run is an outage. pgx closes a
+// connection whose query is cancelled or runs out of time, which looks like
+// one. But an outage cuts a run once, and the next cannot begin until it is
+// over: a message that is cut again and again must use up its attempts.
+func (c *consumer) judge(j *job, tx workspace, err error) error {
+	if err == nil || !tx.Lost(j.ctx) {
+		return err
+	}
+	if err = lostTo(j.ctx, err); !failure.IsOutage(err) || failure.IsPermanent(err) {
+		return err
+	}
+	if cuts := c.cuts.Get(j.id, func() *atomic.Int32 { return new(atomic.Int32) }).Add(1); cuts > maxCuts {
+		// Only the text is kept, since the error itself says outage.
+		return fmt.Errorf("%w, in %d runs of this message: %s", handlertx.ErrClosed, cuts, err.Error())
+	}
+	return err
+}
+
+// lostTo marks the error of a lost connection as an outage, unless the handler
+// was stopped or too slow.
+func lostTo(ctx context.Context, err error) error {
+	if ctx.Err() != nil || tooSlow(err) {
 		return err
 	}
 	return failure.Outage(err)

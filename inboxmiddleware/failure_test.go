@@ -172,3 +172,21 @@ func TestASlowHandlerFailsWhereverTimeoutStands(t *testing.T) {
 		f.requireNothingApplied()
 	})
 }
+
+func TestAHandlerThatHidesItsOwnQueryTimeoutFailsInTheEnd(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		handle := f.consume(mode, func(msg *message.Message) error {
+			ctx, cancel := context.WithTimeout(msg.Context(), 200*time.Millisecond)
+			defer cancel()
+			_ = inTx(ctx, `select pg_sleep(60)`)
+			return errors.Join(errBoom, writeID(msg))
+		})
+		var err error
+		testenv.Eventually(t, "a failure that uses up an attempt", func() bool {
+			err = handle(newMessage("m"))
+			return !failure.IsOutage(err)
+		})
+		assert.ErrorContains(t, err, "boom")
+		f.requireNothingApplied()
+	})
+}

@@ -48,7 +48,9 @@ func (c *consumer) begin(ctx context.Context, ids []string) (tx transaction, rep
 		if repeats, err = tx.mark(ctx, c, ids); err == nil {
 			return tx, repeats, nil
 		}
-		err = blame(ctx, tx, err)
+		if tx.Lost(ctx) {
+			err = lostTo(ctx, err)
+		}
 		tx.Close(ctx)
 		// Above read committed, this is what waiting for a copy that then commits
 		// looks like. A new snapshot sees its mark.
