@@ -139,6 +139,37 @@ func TestOutageUsesNoAttemptEvenIfItOutlastsTheLease(t *testing.T) {
 	assert.Equal(t, []string{"a"}, w.effects())
 }
 
+func TestOutageUsesNoAttemptEvenIfAnotherInstanceIsBackFirst(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	behind, proxy := w.proxied()
+	config := intentstore.Config{MaxAttempts: 1, Concurrency: 1, Grace: 8 * time.Second}
+	var runs atomic.Int32
+	started, back := make(chan struct{}), make(chan struct{})
+	handle := func(msg *message.Message) error {
+		if runs.Add(1) == 1 {
+			close(started)
+			<-back
+		}
+		return apply(msg)
+	}
+	w.dispatch(behind.serve(config, handle), "", "a")
+	receive(t, started)
+	w.through(proxy.URL()).serve(config, handle)
+
+	proxy.Cut()
+	testenv.Eventually(t, "the lease to run out", func() bool {
+		due, err := w.store.Due(t.Context(), config.Grace, 1)
+		return err == nil && len(due) == 1
+	})
+	w.record("b")
+	proxy.Resume()
+	w.awaitGone("b")
+	close(back)
+	w.drained()
+	assert.Equal(t, []string{"b", "a"}, w.effects())
+}
+
 func TestAttemptThatADatabaseRestartEndedIsNotCounted(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)

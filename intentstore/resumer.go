@@ -34,6 +34,9 @@ type resumer struct {
 	watcher   *wake.Watcher
 	lookAhead int
 	swept     time.Time
+	reached   time.Time // When the last pass that succeeded began.
+	failing   bool      // The last pass did not succeed.
+	cutOff    time.Time // The latest time known to be in a long outage.
 
 	mu    sync.Mutex
 	freed map[string]struct{} // Aggregates whose turn has ended.
@@ -132,12 +135,14 @@ func (s *resumer) step(polled bool) error {
 		return nil
 	}
 	asked := time.Now()
+	p.patient = s.patient()
 	// Cancelling a pass could leave claims that nobody knows of until the grace is over.
 	moved, err := r.store.advance(context.Background(), &r.config, p)
-	if err != nil {
+	if s.failing = err != nil; s.failing {
 		s.free(p.freed...)
 		return err
 	}
+	s.reached = asked
 	claimed := s.sort(moved)
 	if r.config.Transport != nil {
 		return r.send(claimed)
@@ -150,6 +155,17 @@ func (s *resumer) step(polled bool) error {
 		retry.Sleep(r.ctx, min(time.Duration(len(claimed))*pausePerClaim, maxPause))
 	}
 	return nil
+}
+
+// patient reports whether an outage long enough to end leases is less than a
+// grace ago. The workers were probably cut off as well. They get that time to
+// give their attempts back, before they are taken for dead.
+func (s *resumer) patient() bool {
+	grace := s.runner.config.Grace
+	if s.failing && time.Since(s.reached) > grace/2 {
+		s.cutOff = time.Now()
+	}
+	return time.Since(s.cutOff) < grace
 }
 
 // watch starts to listen for hints, and now and then frees stalled aggregates.

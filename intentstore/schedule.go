@@ -46,7 +46,8 @@ const (
 
 	grace = `make_interval(secs => $5::float8)`
 	isDue = `i.due_at <= now() and (i.state in ('pending', 'retrying')
-		or ` + lastHandOver + ` <= now() - ` + grace + ` and i.id <> all ($6::text[]))`
+		or ` + lastHandOver + ` <= now() - ` + grace + ` and i.id <> all ($6::text[])
+			and not (i.state = 'running' and $10::boolean))`
 
 	// An attempt is used if its handler began, unless the database went down under it.
 	usedAttempt = `(i.state = 'retrying' or i.state = 'running' and i.handed_over_at > pg_postmaster_start_time())`
@@ -112,6 +113,8 @@ type pass struct {
 	freed []string
 	// running lists intents that this process has yet to settle.
 	running []string
+	// patient leaves alone the running intents whose lease has run out.
+	patient bool
 	// light and heavy are how many claims each lane has room for.
 	light, heavy int
 	// lookAhead is how many more light rows to look at, for those to be queued.
@@ -133,7 +136,7 @@ func (s *Store) advance(ctx context.Context, c *Config, p pass) (moved []Intent,
 	lane := func(heavy bool, room, lookAt int) {
 		if room > 0 {
 			b.Queue(s.sql(query), heavy, p.topics, room, lookAt,
-				c.Grace.Seconds(), p.running, c.MaxAttempts, c.MaxConflicts, maxPasses).Query(collect(&moved, scanIntent))
+				c.Grace.Seconds(), p.running, c.MaxAttempts, c.MaxConflicts, maxPasses, p.patient).Query(collect(&moved, scanIntent))
 		}
 	}
 	lane(false, p.light, p.light+p.lookAhead)
