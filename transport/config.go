@@ -91,6 +91,8 @@ func (c Config) Validate() error {
 	_, sqlErr := c.SQL.WithDefaults()
 	return errors.Join(append(errs,
 		consumerErr, c.validatePGMQ(), amqpErr, sqlErr,
+		inSection("outbox", c.Outbox.Validate()),
+		inSection("forwarder", c.Forwarder.Validate()),
 		inSection("inbox", c.Inbox.Validate()),
 		inSection("intents", c.Intents.Validate()),
 	)...)

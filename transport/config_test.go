@@ -119,6 +119,8 @@ var mistakes = map[string]string{
 	`intents: {schema: pg_x}`:                     "intents: pgmill: invalid configuration: Schema",
 	`consumer: {concurrency: 1.000}`:              "consumer.concurrency",
 	`service: unrouted`:                           "service: cannot be",
+	`outbox: {maxMessageBytes: 999999999}`:        "outbox: pgmill: invalid configuration: MaxMessageBytes",
+	`forwarder: {lease: 1ms}`:                     "forwarder: pgmill: invalid configuration: Lease",
 	`transport: kafka`:                            "transport: must be one of amqp, ",
 	`service: Order Service`:                      "service",
 	"service: a\nSERVICE: b":                      "SERVICE: line 2: is given twice",
