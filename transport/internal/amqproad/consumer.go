@@ -187,7 +187,7 @@ func (s *session) watch(ctx, active context.Context, work *dispatch.Session) err
 // widened returns a wider window if this one is full of messages that wait
 // behind failing keys and memory allows it, and otherwise 0.
 func (s *session) widened(load dispatch.Load) int {
-	if load.Working > 0 || load.Retrying == 0 || load.Held < s.window {
+	if load.Working > 0 || load.Resting || load.Retrying == 0 || load.Held < s.window {
 		return 0
 	}
 	affordable := dispatch.MaxHeldBytes / max(load.Bytes/load.Held, 1)

@@ -41,6 +41,7 @@ type Session struct {
 	due      []*Item
 	load     Load
 	draining bool
+	pace     pace
 }
 
 // Load describes what a session holds.
@@ -50,6 +51,8 @@ type Load struct {
 	// Working is the number of busy workers, and Retrying the number of items
 	// that wait for a retry.
 	Working, Retrying int
+	// Resting says that items are ready, and wait only because of an outage.
+	Resting bool
 }
 
 // Start begins a session, which must be stopped. When active ends, the replica
@@ -59,6 +62,7 @@ func (d *Dispatcher) Start(shutdown, active context.Context, settler Settler) *S
 	d.forgetOld()
 	s := &Session{Dispatcher: d, settler: settler, shutdown: shutdown, waiting: map[*Item]*time.Timer{}, changed: make(chan struct{}, 1)}
 	s.ctx, s.cancel = context.WithCancel(active)
+	s.pace.outage = retry.Outage{Logger: d.logger, What: "handle messages"}
 	return s
 }
 
@@ -83,13 +87,16 @@ func (s *Session) Load() Load {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	load := s.load
-	load.Retrying = len(s.waiting)
+	load.Retrying, load.Resting = len(s.waiting), s.pace.interval > 0 && s.queue.Ready()
 	return load
 }
 
 // Starved reports whether a worker is free only because every item that is
 // held waits behind its key.
-func (s *Session) Starved() bool { return s.Load().Working < s.config.Concurrency }
+func (s *Session) Starved() bool {
+	load := s.Load()
+	return load.Working < s.config.Concurrency && !load.Resting
+}
 
 // Changed delivers a value after the load has gone down.
 func (s *Session) Changed() <-chan struct{} { return s.changed }
@@ -101,6 +108,7 @@ func (s *Session) Stop() {
 	for _, timer := range s.waiting {
 		timer.Stop()
 	}
+	s.endRestLocked()
 	s.mu.Unlock()
 
 	var deadline sync.WaitGroup
@@ -119,29 +127,34 @@ func (s *Session) Stop() {
 
 func (s *Session) ending() bool { return s.shutdown.Err() != nil || s.ctx.Err() != nil }
 
-// hireLocked starts a worker if there is room for one and work for it.
+// hireLocked starts workers while there is room for them and work for them.
 func (s *Session) hireLocked() {
-	if s.load.Working < s.config.Concurrency {
-		if it := s.takeLocked(); it != nil {
-			s.load.Working++
-			s.workers.Go(func() { s.work(it) })
+	for s.load.Working < s.config.Concurrency {
+		it := s.takeLocked()
+		if it == nil {
+			return
 		}
+		s.load.Working++
+		s.workers.Go(func() { s.work(it) })
 	}
 }
 
-func (s *Session) takeLocked() *Item {
+func (s *Session) takeLocked() (it *Item) {
 	switch {
-	case s.draining || s.ending():
+	case s.draining || s.ending() || s.pace.rest != nil:
 		return nil
-	case len(s.due) > 0:
-		it := s.due[0]
-		s.due[0], s.due = nil, s.due[1:]
-		return it
-	case s.queue.Ready():
+	// In an outage new items go first, since it may concern only those that failed.
+	case s.queue.Ready() && (len(s.due) == 0 || s.pace.interval > 0):
 		var one [1]*Item
-		return s.queue.Take(one[:0], 1)[0]
+		it = s.queue.Take(one[:0], 1)[0]
+	case len(s.due) > 0:
+		it = s.due[0]
+		s.due[0], s.due = nil, s.due[1:]
+	default:
+		return nil
 	}
-	return nil
+	s.restLocked()
+	return it
 }
 
 func (s *Session) work(it *Item) {
@@ -197,6 +210,7 @@ func (s *Session) attempt(it *Item) (wait time.Duration, settled bool) {
 		ctx, cancel := context.WithCancel(s.ctx)
 		err := Deliver(ctx, s.place, s.handle, it.Topic, it.Message)
 		cancel()
+		s.observe(err)
 		switch {
 		case err == nil:
 			if r.failures > 0 {
