@@ -1,0 +1,142 @@
+package main
+
+import (
+	"os"
+	"regexp"
+	"strconv"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill/_examples/shop/demo"
+	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/transport"
+)
+
+func init() {
+	testenv.RegisterChild("shop", func([]string) error {
+		main()
+		return nil
+	})
+}
+
+func TestBooksBalanceOnEveryTransport(t *testing.T) {
+	t.Parallel()
+	for _, name := range transport.Names() {
+		if name == transport.PGMQTopics && !testenv.HasTopics(t) {
+			continue // PGMQ_SQL names a pgmq without topics, on which this transport refuses to open.
+		}
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			shop := testenv.StartChild(t, "shop", "demo", "-transport", name, "-orders", "100")
+			for _, line := range []string{"Starting Postgres", "Started", "Placing", "        kill -9"} {
+				shop.WaitLine(line)
+			}
+			assert.Equal(t, "Orders   100 placed: 96 committed, 4 rolled back", shop.WaitLine("Orders"))
+			assert.Equal(t, "Ends     91 confirmed, 1 cancelled for a shortage, 4 for a declined card", shop.WaitLine("Ends"))
+			assert.Contains(t, shop.WaitLine("Effects"), "91 shipments, 91 charges")
+			assert.Regexp(t, `3 handlers failed once, \d\d events sent twice, 3 processes killed`, shop.WaitLine("Faults"))
+			shop.WaitLine("The books balance.")
+			require.NoError(t, shop.Wait())
+		})
+	}
+}
+
+func TestServicesNeverOutliveTheDemo(t *testing.T) {
+	t.Parallel()
+	for _, signal := range []os.Signal{os.Interrupt, os.Kill} {
+		t.Run(signal.String(), func(t *testing.T) {
+			t.Parallel()
+			shop := testenv.StartChild(t, "shop", "demo", "-transport", transport.Local)
+			pid, err := strconv.Atoi(regexp.MustCompile(`\d+`).FindString(shop.WaitLine("Started")))
+			require.NoError(t, err)
+			shop.WaitLine("Placing")
+			require.NoError(t, syscall.Kill(pid, 0))
+			shop.Signal(signal)
+			require.Error(t, shop.Wait(), "a demo that was cut short has not balanced")
+			testenv.Eventually(t, "the service to end", func() bool { return syscall.Kill(pid, 0) != nil })
+		})
+	}
+}
+
+// In the demo's plan, order-1 is confirmed, order-6 rolled back and order-11 declined.
+var frauds = []struct{ name, commit, undo, rule string }{
+	{"lost order", `insert into demo.answers values ('lost', true)`, `delete from demo.answers where order_id = 'lost'`, "every accepted order"},
+	{
+		"stuck order", `update storefront.orders set status = 'placed' where id = 'order-11'`,
+		`update storefront.orders set status = 'cancelled' where id = 'order-11'`, "every accepted order",
+	},
+	{
+		"event of a rolled-back order", `insert into payments.payments values ('order-6')`,
+		`delete from payments.payments where order_id = 'order-6'`, "a rolled-back order",
+	},
+	{
+		"missing shipment", `delete from fulfilment.shipments where order_id = 'order-1'`,
+		`insert into fulfilment.shipments (order_id) values ('order-1')`, "exactly one shipment",
+	},
+	{
+		"double charge", `update provider.charges set cents = cents * 2 where key = 'order-1'`,
+		`update provider.charges set cents = cents / 2 where key = 'order-1'`, "exactly one charge",
+	},
+	{
+		"charge of a cancelled order", `insert into provider.charges values ('order-11', 100)`,
+		`delete from provider.charges where key = 'order-11'`, "no shipment, no charge",
+	},
+	{
+		"false cause", `update storefront.orders set cause = 'shortage' where id = 'order-11'`,
+		`update storefront.orders set cause = 'declined' where id = 'order-11'`, "true cause",
+	},
+	{
+		"missing stock", `update fulfilment.stock set available = available - 1 where sku = 'rye'`,
+		`update fulfilment.stock set available = available + 1 where sku = 'rye'`, "stock received",
+	},
+	{"unsent event", `select payments.publish('payments.forgotten', '{}')`, `delete from payments.outbox`, "nothing is left"},
+}
+
+func TestAuditFindsEveryKindOfFraud(t *testing.T) {
+	t.Parallel()
+	shop, _ := open(t, transport.Local)
+	require.NoError(t, shop.Drill(t.Context(), demo.MinOrders))
+	for _, fraud := range frauds {
+		_, err := shop.Pool.Exec(t.Context(), fraud.commit)
+		require.NoError(t, err)
+		err = shop.Audit(t.Context())
+		assert.ErrorIs(t, err, demo.ErrUnbalanced, fraud.name)
+		assert.ErrorContains(t, err, fraud.rule, fraud.name)
+
+		_, err = shop.Pool.Exec(t.Context(), fraud.undo)
+		require.NoError(t, err)
+		require.NoError(t, shop.Audit(t.Context()), fraud.name)
+	}
+}
+
+func TestDrillFailsIfAnInboxForgetsOrAMessageIsDead(t *testing.T) {
+	t.Parallel()
+	shop, out := open(t, transport.PGMQQueue)
+	_, err := shop.Pool.Exec(t.Context(), `
+		create function forget() returns trigger language plpgsql as $$
+		begin
+			delete from fulfilment.inbox where consumer = 'fulfilment.ship';
+			return null;
+		end $$;
+		create trigger forget after insert on fulfilment.shipments for each row execute function forget();
+
+		create function repeat() returns trigger language plpgsql as $$
+		begin
+			insert into storefront.outbox (topic, headers, payload) values (new.topic, new.headers, new.payload);
+			return null;
+		end $$;
+		create trigger twice after insert on storefront.outbox for each row
+		when (pg_trigger_depth() = 0 and new.topic = 'storefront.order-confirmed' and new.headers->>'aggregateId' = 'order-1')
+		execute function repeat();
+
+		select storefront.publish('storefront.order-confirmed', '"no event"')`)
+	require.NoError(t, err)
+
+	require.ErrorIs(t, shop.Drill(t.Context(), demo.MinOrders), demo.ErrUnbalanced)
+	assert.Contains(t, out.String(), "FAILED   a confirmed order has exactly one shipment")
+	assert.Contains(t, out.String(), "deadLetters:1")
+	assert.NotContains(t, out.String(), "The books balance")
+}
