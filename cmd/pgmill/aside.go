@@ -159,7 +159,12 @@ func (c changing) change(ctx context.Context, e *env, k kind, do verb, y consent
 	}
 	past := pick(do, "Retried", "Discarded")
 	var changed atomic.Int64
-	stop := e.progress(func() string { return fmt.Sprintf("%s %d of %d", past, changed.Load(), chosen) })
+	stop := e.progress(func() string {
+		if n := changed.Load(); n > 0 {
+			return fmt.Sprintf("%s %d of %d", past, n, chosen)
+		}
+		return "Working on " + counted(chosen, k.noun)
+	})
 	err = s.apply(ctx, do, keys, &changed)
 	stop()
 	n := changed.Load()

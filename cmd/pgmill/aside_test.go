@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -197,4 +198,17 @@ func TestEscapingLeavesJSONItsValue(t *testing.T) {
 		assert.Equal(t, text, back)
 	})
 	assert.Equal(t, `größe 日本 \x9b`, escape("größe 日本 \x9b"))
+}
+
+func TestInterruptAtTheQuestionChangesNothing(t *testing.T) {
+	t.Parallel()
+	o := migrated(t)
+	o.seed("dead", 1, "no")
+	ctx, interrupt := context.WithCancel(t.Context())
+	got := execute(ctx, typing(func() string {
+		interrupt()
+		return "y\n"
+	}), o.args("dead discard --all")...)
+	assert.Equal(t, exitInterrupted, got.code)
+	assert.Len(t, o.list("dead"), 1)
 }

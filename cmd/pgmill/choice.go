@@ -72,7 +72,12 @@ func (s *search) filters(shelfName string) (all []filter) {
 // whether there are more. A ref or id that matches nothing is an error.
 func (s *search) each(ctx context.Context, limit int, visit func(shelfName string, e entry)) (more bool, err error) {
 	var found atomic.Int64
-	defer s.progress(func() string { return "Found " + counted(found.Load(), s.kind.noun) })()
+	defer s.progress(func() string {
+		if n := found.Load(); n > 0 {
+			return "Found " + counted(n, s.kind.noun)
+		}
+		return "Searching"
+	})()
 	if limit > 0 {
 		s.filter.enough = limit + 1
 	}

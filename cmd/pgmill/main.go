@@ -98,8 +98,9 @@ func report(ctx context.Context, con *console, err error) int {
 	if err == nil {
 		return 0
 	}
-	// Indented, a line break in foreign text cannot pass for a line of the command's.
-	con.note("pgmill: %s", strings.ReplaceAll(strings.TrimPrefix(err.Error(), "pgmill: "), "\n", "\n  "))
+	// The library's errors carry the name already. Once indented, a line of
+	// foreign text cannot pass for one of the command's.
+	con.note("pgmill: %s", strings.NewReplacer("pgmill: ", "", "\n", "\n  ").Replace(err.Error()))
 	switch {
 	case ctx.Err() != nil:
 		return exitInterrupted
