@@ -130,6 +130,9 @@ func (s *Shop) countInTransport(ctx context.Context, name string, left *leftover
 	dead, deadErr := t.DeadLetters().Count(ctx)
 	unrouted, unroutedErr := t.Unrouted().Count(ctx)
 	left.deadLetters += dead
+	if config.Transport != transport.AMQP {
+		left.unrouted = 0 // The services share one shelf.
+	}
 	left.unrouted += unrouted
 	return errors.Join(deadErr, unroutedErr)
 }

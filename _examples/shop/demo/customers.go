@@ -41,7 +41,11 @@ func plan(count int) []order {
 			id:     fmt.Sprintf("order-%d", i+1),
 			basket: storefront.Basket{Customer: fmt.Sprintf("Customer %d", i+1), Card: provider.GoodCard},
 		}
-		for _, p := range random.Perm(len(plentiful))[:1+random.IntN(2)] {
+		products := 1
+		if i%8 == 0 {
+			products = 2
+		}
+		for _, p := range random.Perm(len(plentiful))[:products] {
 			o.basket.Lines = append(o.basket.Lines, contracts.Line{SKU: plentiful[p].SKU, Quantity: 1 + random.IntN(3)})
 		}
 		switch i % MinOrders {

@@ -105,7 +105,12 @@ func (s *Shop) startServers(ctx context.Context, connections int) error {
 	if err != nil {
 		return err
 	}
-	if s.Pool, err = pgxpool.New(ctx, database); err != nil {
+	own, err := pgxpool.ParseConfig(database)
+	if err != nil {
+		return err
+	}
+	own.ConnConfig.RuntimeParams["jit"] = "off" // Compiling the audit's queries takes longer than running them.
+	if s.Pool, err = pgxpool.NewWithConfig(ctx, own); err != nil {
 		return err
 	}
 	sized, err := url.Parse(database)

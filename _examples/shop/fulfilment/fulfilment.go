@@ -27,7 +27,7 @@ func setup(kit *service.Kit) ([]inboxmiddleware.Handler, error) {
 	w := warehouse{events: kit.Events}
 	return []inboxmiddleware.Handler{
 		inboxmiddleware.On("fulfilment.reserve", w.reserve),
-		inboxmiddleware.On("fulfilment.ship", w.ship, inboxmiddleware.Grouped()),
+		inboxmiddleware.On("fulfilment.ship", w.ship),
 		inboxmiddleware.On("fulfilment.release", release),
 	}, nil
 }

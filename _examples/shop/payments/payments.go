@@ -62,8 +62,8 @@ func (p *payments) setup(kit *service.Kit) ([]inboxmiddleware.Handler, error) {
 		Marshaler: commands, GeneratePublishTopic: commands.CommandBusTopic,
 	})
 	return []inboxmiddleware.Handler{
-		inboxmiddleware.On("payments.open", p.open, inboxmiddleware.Grouped()),
-		inboxmiddleware.On("payments.note-stock", p.noteStock, inboxmiddleware.Grouped()),
+		inboxmiddleware.On("payments.open", p.open),
+		inboxmiddleware.On("payments.note-stock", p.noteStock),
 		inboxmiddleware.On("payments.void", void),
 	}, err
 }

@@ -2,7 +2,7 @@
 transport: pgmq-queue
 
 consumer:
-  concurrency: 128
+  concurrency: 32
   retryDelay: 200ms
 
 # The leases are far below their defaults, so that a killed service's work is

@@ -35,8 +35,8 @@ func setup(kit *service.Kit) ([]inboxmiddleware.Handler, error) {
 	kit.Go(feed.Run)
 	s.route(kit.Mux, feed)
 	return []inboxmiddleware.Handler{
-		inboxmiddleware.On("storefront.note-stock", s.noteStock, inboxmiddleware.Grouped()),
-		inboxmiddleware.On("storefront.note-payment", s.notePayment, inboxmiddleware.Grouped()),
+		inboxmiddleware.On("storefront.note-stock", s.noteStock),
+		inboxmiddleware.On("storefront.note-payment", s.notePayment),
 		inboxmiddleware.On("storefront.cancel-short", s.cancelShort),
 		inboxmiddleware.On("storefront.cancel-declined", s.cancelDeclined),
 		inboxmiddleware.On("storefront.note-shipment", noteShipment, inboxmiddleware.Grouped()),
