@@ -61,6 +61,11 @@ func (t *sqlTransaction) Commit(ctx context.Context) error {
 // Lost rolls back first, which closes any rows that would make the ping fail.
 func (t *sqlTransaction) Lost(ctx context.Context) bool {
 	t.rollback()
+	// database/sql may then be rolling back on a goroutine of its own, and a ping
+	// that failed would give the connection up under it.
+	if ctx.Err() != nil {
+		return false
+	}
 	ctx, cancel := context.WithTimeout(ctx, handlertx.RollbackTimeout)
 	defer cancel()
 	return t.conn.PingContext(ctx) != nil
