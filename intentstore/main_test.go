@@ -36,7 +36,12 @@ type world struct {
 
 func newWorld(t *testing.T, tune ...func(*pgxpool.Config)) *world {
 	t.Helper()
-	w := &world{t: t, url: testenv.URL(t), log: testenv.Logger(t)}
+	return newWorldAt(t, testenv.URL(t), tune...)
+}
+
+func newWorldAt(t *testing.T, url string, tune ...func(*pgxpool.Config)) *world {
+	t.Helper()
+	w := &world{t: t, url: url, log: testenv.Logger(t)}
 	w.pool = testenv.Connect(t, w.url, tune...)
 	require.NoError(t, pgmill.Migrate(t.Context(), w.pool))
 	w.exec(`create table effects (n serial, id text not null)`)
