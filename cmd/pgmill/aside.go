@@ -19,9 +19,6 @@ type asideCmd struct {
 	Discard discardCmd `cmd:"" help:"Delete ${entries} for good."`
 }
 
-// cellWidth is the most characters of a message's own text in a table's cell.
-const cellWidth = 80
-
 type listing struct {
 	choice
 	Limit uint32 `default:"100" help:"The most to print, or 0 for all."`
@@ -75,7 +72,7 @@ func (c listCmd) Run(ctx context.Context, e *env, k kind) error {
 	return c.print(ctx, e, k, withoutBody, func(entries []entry) {
 		rows := table{{"REF", "MESSAGE ID", "TOPIC", "AT", "ATTEMPTS", "REASON"}}
 		for _, m := range entries {
-			rows.add(m.Ref, clip(m.MessageID, cellWidth), clip(m.Topic, cellWidth), stamp(m.At), m.Attempts, clip(m.Reason, cellWidth))
+			rows.add(m.Ref, clip(m.MessageID), clip(m.Topic), stamp(m.At), m.Attempts, clip(m.Reason))
 		}
 		e.table(rows)
 	})

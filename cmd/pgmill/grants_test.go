@@ -114,6 +114,7 @@ var jobs = map[string]func(t *testing.T, r restricted){
 	},
 	"run intents": func(t *testing.T, r restricted) {
 		runner := must(intentstore.NewRunner(r.pool, intentstore.Config{Grace: 10 * brief}, r.log))
+		t.Cleanup(func() { assert.NoError(t, runner.Close()) })
 		router := must(message.NewRouter(message.RouterConfig{}, nil))
 		router.AddConsumerHandler("h", "t", runner, slowOrBad).AddMiddleware(runner.Middleware)
 		r.run(router.Run)

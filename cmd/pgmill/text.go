@@ -36,8 +36,12 @@ func escape(text string) string {
 // oneLine escapes line feeds too.
 func oneLine(text string) string { return strings.ReplaceAll(escape(text), "\n", `\n`) }
 
-// clip shortens text to n characters, and marks that it did.
-func clip(text string, n int) string {
+// cellWidth is the most characters of a message's own text in a table's cell.
+const cellWidth = 80
+
+// clip shortens text for a cell, and marks that it did.
+func clip(text string) string {
+	n := cellWidth
 	for i := range text {
 		if n--; n < 0 {
 			return text[:i] + "…"

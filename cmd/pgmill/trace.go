@@ -50,7 +50,7 @@ func (c traceCmd) Run(ctx context.Context, e *env) error {
 	return e.result(t, func() {
 		rows := table{{"AT", "STORE", "WHERE", "STATE", "TOPIC", "ATTEMPTS", "REASON"}}
 		for _, s := range t.Sightings {
-			rows.add(stamp(s.At), s.Store, s.Where, s.State, clip(s.Topic, cellWidth), s.Attempts, clip(s.Reason, cellWidth))
+			rows.add(stamp(s.At), s.Store, s.Where, s.State, clip(s.Topic), s.Attempts, clip(s.Reason))
 		}
 		e.table(rows)
 	})
