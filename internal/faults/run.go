@@ -101,7 +101,7 @@ func (r *run) round(ctx context.Context, faults []fault) error {
 		return err
 	}
 	calm := time.Now()
-	if err := await(ctx, "the backlog to clear", r.drained); err != nil {
+	if err := r.awaitDrained(ctx); err != nil {
 		return err
 	}
 	r.report.slowestDrain = max(r.report.slowestDrain, time.Since(calm))
@@ -132,6 +132,20 @@ func (r *run) awaitCommitted(ctx context.Context, goal int) error {
 		}
 	}
 	return nil
+}
+
+// awaitDrained waits for as long as effects keep coming.
+func (r *run) awaitDrained(ctx context.Context) error {
+	for seen := -1; ; {
+		err := await(ctx, "the backlog to clear", r.drained)
+		if !errors.Is(err, errStalled) {
+			return err
+		}
+		before := seen
+		if countErr := r.pool.QueryRow(ctx, `select count(distinct id) from effects`).Scan(&seen); countErr != nil || seen == before {
+			return errors.Join(err, countErr)
+		}
+	}
 }
 
 func (r *run) say(format string, args ...any) {
