@@ -157,12 +157,26 @@ func TestLockedRowIsTriedLessAndLessOften(t *testing.T) {
 	tries := 0
 	for now := int64(1); now < 10e6; tries++ {
 		picked := x.Pick(10, 1, false)
-		require.Equal(t, []int64{1, 2}, idsOf(picked))
+		require.Equal(t, int64(1), picked[0].ID)
 		x.Missed(picked[0], false, now)
-		x.Finished(-1, now)
-		x.Released(picked[1], false, now)
+		for _, follower := range picked[1:] {
+			x.Finished(-1, now)
+			x.Released(follower, false, now)
+		}
 		now = x.NextCheck()
 		x.Checked(x.Checks(now, 10), found, now)
 	}
 	assert.Less(t, tries, 30)
+}
+
+func TestRetryGoesAloneUntilItSucceeds(t *testing.T) {
+	t.Parallel()
+	head, second, third := backlog.Row{ID: 1, Key: -1}, backlog.Row{ID: 2, Key: -1}, backlog.Row{ID: 3, Key: -1}
+	x := indexOf(5, backlog.Row{ID: 1, Key: -1, Due: 10, Holds: true}, second, third)
+	now := x.NextCheck()
+	x.Checked(x.Checks(now, 10), map[int64]backlog.Row{1: head, 2: second, 3: third}, now)
+	require.Equal(t, []int64{1}, idsOf(x.Pick(10, 1, false)))
+	x.Finished(-1, now)
+	x.Released(head, true, now)
+	assert.Equal(t, []int64{2, 3}, idsOf(x.Pick(10, 1, false)))
 }

@@ -81,6 +81,7 @@ func (x *Index) refresh(c *chain, asked []Row, found map[int64]Row, now int64) {
 		case !exists:
 			c.pause = 0
 		case r.Due == 0:
+			c.wary = c.wary || e.held
 			kept = append(kept, entry{id: e.id, size: r.Size})
 		case r.Holds:
 			kept = append(kept, entry{id: e.id, size: r.Size, held: true})

@@ -50,7 +50,7 @@ type chain struct {
 	active int  // Picked and not yet finished.
 	out    int  // Picked and not yet released.
 	broken bool // A picked row failed, so none may follow until all are released.
-	missed bool // A row of the last pick could not be claimed.
+	wary   bool // A held row has come free. It may fail again, so it goes alone.
 
 	cut   int64 // If not zero, rows from this id on were not remembered.
 	rank  int64 // The chain's place in Index.ready, or zero.
@@ -156,6 +156,13 @@ func (x *Index) NextDue() (due int64) {
 	return due
 }
 
+func (x *Index) depth(c *chain) int {
+	if c.wary {
+		return 1
+	}
+	return x.Depth
+}
+
 // update files a chain where its state says it belongs.
 func (x *Index) update(c *chain, now int64) {
 	if c.held == 0 {
@@ -171,7 +178,7 @@ func (x *Index) update(c *chain, now int64) {
 		} else if c.out == 0 {
 			delete(x.chains, c.key)
 		}
-	case c.held > 0 || c.broken || c.active > x.Depth/2:
+	case c.held > 0 || c.broken || c.active > x.depth(c)/2:
 		c.rank = 0
 	case c.rank != c.rows[0].id:
 		c.rank = c.rows[0].id
@@ -197,7 +204,6 @@ func (x *Index) Pick(limit, bytes int, runs bool) (picked []Row) {
 	var touched []*chain
 	for len(picked) < limit && bytes > 0 && x.Ready() {
 		_, c := x.ready.Pop()
-		c.missed = false
 		for more := true; more; more = runs && c.rank != 0 && len(picked) < limit && bytes > 0 {
 			e := c.rows[0]
 			picked = append(picked, Row{ID: e.id, Key: c.key, Size: e.size})
@@ -205,7 +211,7 @@ func (x *Index) Pick(limit, bytes int, runs bool) (picked []Row) {
 			c.rows = c.rows[1:]
 			c.active++
 			c.out++
-			if c.rank = 0; len(c.rows) > 0 && c.active < x.Depth {
+			if c.rank = 0; len(c.rows) > 0 && c.active < x.depth(c) {
 				c.rank = c.rows[0].id
 			}
 		}
@@ -239,10 +245,8 @@ func (x *Index) Finished(key, now int64) {
 // Released records that a picked row is no longer the reader's. Unless it is
 // known to be gone, it holds back its key until a check says otherwise.
 func (x *Index) Released(r Row, gone bool, now int64) {
-	// Behind a row that someone has locked, the pauses must go on growing.
-	if c := x.chains[r.Key]; gone || !c.missed {
-		c.pause = 0
-	}
+	c := x.chains[r.Key]
+	c.pause, c.wary = 0, c.wary && !gone
 	x.release(r, gone, now)
 }
 
@@ -252,7 +256,6 @@ func (x *Index) Missed(r Row, gone bool, now int64) {
 	c := x.chains[r.Key]
 	if c.active--; !gone {
 		x.Break(r.Key)
-		c.missed = true
 	}
 	x.release(r, gone, now)
 }
