@@ -8,7 +8,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
-	"github.com/pgmill/pgmill/internal/gather"
 	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -86,17 +85,6 @@ func (r *Runner) record(ctx context.Context, commands []Command) error {
 }
 
 // recordTogether commits concurrent dispatches as one.
-func (r *Runner) recordTogether(ctx context.Context, calls []*gather.Call[[]Command]) {
-	var commands []Command
-	for _, call := range calls {
-		commands = append(commands, call.Item...)
-	}
-	err := r.store.Record(ctx, commands...)
-	// A statement that Postgres refused may be the fault of one caller.
-	alone := len(calls) > 1 && failure.Code(err) != "" && !failure.IsOutage(err)
-	for _, call := range calls {
-		if call.Err = err; alone {
-			call.Err = r.store.Record(ctx, call.Item...)
-		}
-	}
+func (r *Runner) recordTogether(ctx context.Context, calls [][]Command) error {
+	return r.store.Record(ctx, slices.Concat(calls...)...)
 }

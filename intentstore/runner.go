@@ -77,7 +77,7 @@ func NewRunner(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter
 		subscriptions: map[string][]*subscription{}, running: map[*job]struct{}{},
 	}
 	r.ctx, r.stop = context.WithCancelCause(context.Background())
-	r.dispatches = gather.Gatherer[[]Command]{Lanes: dispatchLanes, MaxWeight: dispatchBytes, Flush: r.recordTogether}
+	r.dispatches = gather.Gatherer[[]Command]{Lanes: dispatchLanes, MaxWeight: dispatchBytes, Flush: gather.Together(r.recordTogether)}
 	r.leases = lease.Keeper[*job]{Duration: config.Grace, Renew: r.renew, Lost: func(j *job) { j.cancel(lease.ErrLost) }, Logger: logger}
 	r.resumer = newResumer(r)
 	r.work.Go(r.resumer.run)

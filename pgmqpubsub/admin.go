@@ -110,7 +110,8 @@ type Entry struct {
 type Filter struct {
 	// Queue must be set to use IDs or AfterID on dead letters.
 	Queue string
-	IDs   []int64
+	// IDs that are empty but not nil match nothing.
+	IDs []int64
 	// AfterID continues a listing after its last entry.
 	AfterID   int64
 	MessageID string

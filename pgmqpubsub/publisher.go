@@ -49,7 +49,7 @@ func NewPublisher(pool *pgxpool.Pool, config PublisherConfig, logger watermill.L
 		return nil, err
 	}
 	p := &Publisher{pool: pool, side: side, config: config, logger: orNop(logger), fixed: fixed}
-	p.calls = gather.Gatherer[*call]{Lanes: 2, MaxWeight: 4 << 20, Flush: p.flush}
+	p.calls = gather.Gatherer[*call]{Lanes: 2, MaxWeight: 4 << 20, Flush: gather.Together(p.flush)}
 	return p, nil
 }
 
@@ -106,6 +106,9 @@ func (p *Publisher) publish(ctx context.Context, tx *txctx.Tx, r *route, msgs []
 			err = p.sendIn(ctx, tx, c)
 		} else {
 			err = p.calls.Do(ctx, c, size)
+		}
+		if err == nil {
+			return p.result(ctx, c)
 		}
 		if failure.Code(err) != undefinedTable {
 			return err

@@ -34,9 +34,10 @@ type target struct {
 
 // call is one Publish.
 type call struct {
-	route *route
-	rows  []pgmq.Row
-	parts []part
+	route  *route
+	rows   []pgmq.Row
+	parts  []part
+	sentBy *plan
 }
 
 type part struct {

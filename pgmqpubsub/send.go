@@ -10,7 +10,6 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
-	"github.com/pgmill/pgmill/internal/gather"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/telemetry"
@@ -67,7 +66,8 @@ func (p *Publisher) targets(pl *plan) []*target {
 }
 
 // result is what a call returns once its plan has run.
-func (p *Publisher) result(ctx context.Context, pl *plan, c *call) error {
+func (p *Publisher) result(ctx context.Context, c *call) error {
+	pl := c.sentBy
 	for i, r := range pl.routes {
 		if r != c.route || pl.reached[i] != "" {
 			continue
@@ -101,28 +101,17 @@ func (p *Publisher) sendIn(ctx context.Context, tx *txctx.Tx, c *call) (err erro
 	for _, t := range p.targets(pl) {
 		t.hinter.AfterCommit(tx)
 	}
-	return p.result(ctx, pl, c)
+	c.sentBy = pl
+	return nil
 }
 
 // flush sends gathered calls in one transaction.
-func (p *Publisher) flush(ctx context.Context, gathered []*gather.Call[*call]) {
-	calls := make([]*call, len(gathered))
-	for i, g := range gathered {
-		calls[i] = g.Item
-	}
+func (p *Publisher) flush(ctx context.Context, calls []*call) error {
 	pl := p.plan(calls...)
-	err := p.send(ctx, pl)
-	// Postgres refused, so nothing was written, and the fault may be one caller's.
-	if len(calls) > 1 && failure.Code(err) != "" && !failure.IsOutage(err) {
-		p.flush(ctx, gathered[:len(calls)/2])
-		p.flush(ctx, gathered[len(calls)/2:])
-		return
+	for _, c := range calls {
+		c.sentBy = pl
 	}
-	for _, g := range gathered {
-		if g.Err = err; err == nil {
-			g.Err = p.result(ctx, pl, g.Item)
-		}
-	}
+	return p.send(ctx, pl)
 }
 
 func (p *Publisher) send(ctx context.Context, pl *plan) error {

@@ -101,6 +101,27 @@ func (g *Gatherer[T]) drain(batch []*Call[T]) {
 	}
 }
 
+// Together is a Flush for one transaction: it passes the calls' items to write,
+// and gives each call the result. If Postgres refuses, nothing was written and
+// the fault may be one caller's, so it tries the halves apart.
+func Together[T any](write func(ctx context.Context, items []T) error) (flush func(context.Context, []*Call[T])) {
+	return func(ctx context.Context, calls []*Call[T]) {
+		items := make([]T, len(calls))
+		for i, call := range calls {
+			items[i] = call.Item
+		}
+		err := write(ctx, items)
+		if len(calls) > 1 && failure.Code(err) != "" && !failure.IsOutage(err) {
+			flush(ctx, calls[:len(calls)/2])
+			flush(ctx, calls[len(calls)/2:])
+			return
+		}
+		for _, call := range calls {
+			call.Err = err
+		}
+	}
+}
+
 // Close refuses new calls and waits for those already made.
 func (g *Gatherer[T]) Close() {
 	g.mu.Lock()

@@ -71,7 +71,7 @@ type Filter struct {
 
 // where is a condition on the arguments from args, for rows whose time is at.
 func (Filter) where(at string) string {
-	return `(coalesce(cardinality($1::bigint[]), 0) = 0 or msg_id = any($1::bigint[])) and msg_id > $2::bigint
+	return `($1::bigint[] is null or msg_id = any($1::bigint[])) and msg_id > $2::bigint
 		and ($3::text = '' or $3::text in (headers->>'` + wire.MessageID + `', headers->>'` + hID + `'))
 		and ($4::text = '' or $4::text in (headers->>'` + hTopic + `', headers->>'` + wire.Name + `'))
 		and ($5::text = '' or strpos(headers->>'` + hReason + `', $5::text) > 0)
