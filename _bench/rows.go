@@ -31,7 +31,7 @@ var rows = []row{
 	{"drain", compare(pgmillOn(100_000, drain(1)),
 		side{"watermill-sql", 60_000, sqlDrain, 2.5}, side{"river", 50_000, riverDrain, 2.5},
 		side{"watermill-sql-best", 100_000, sqlQueueDrain, 1}, side{"pgmq-loop", 4000, pgmqLoop, 20})},
-	{"ordered", compare(pgmillOn(100_000, drain(4)), side{"pgmq-fifo", 30_000, pgmqFIFO, 5})},
+	{"ordered", compare(pgmillOn(60_000, drain(4)), side{"pgmq-fifo", 60_000, pgmqFIFO, 5})},
 	{"slow-handler", compare(pgmillOn(80_000, slowHandler), side{"ideal", 80_000, idealSleepers, 0.85})},
 	{"inbox", compare(pgmillOn(30_000, inbox(false)), side{"textbook", 15_000, textbookInbox, 2})},
 	{"inbox-grouped", compare(pgmillOn(60_000, inbox(true)), side{"watermill-sql", 25_000, sqlBatchInbox, 2.5})},

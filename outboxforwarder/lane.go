@@ -71,7 +71,7 @@ func (f *Forwarder) newLane(d *destination, side *sidepool.Pool, taps taps) *lan
 		names = append(names, other.Name)
 	}
 	c := f.config
-	l := &lane{destination: d, forwarder: f, side: side, taps: taps, sql: newLaneSQL(f.schema, d.Name, names, c.KeyHeader, c.Retention > 0)}
+	l := &lane{destination: d, forwarder: f, side: side, taps: taps, sql: newLaneSQL(f.schema, d.Name, names, c.KeyHeader, c.Retention > 0, len(f.bestEffort) > 0)}
 	l.feed = feed.New(feed.Config[claim]{
 		DB: side, Table: l.sql.table, Load: l.load, Settle: l.settle,
 		Fields: func(c *claim, dest []any) []any {

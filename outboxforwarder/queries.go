@@ -36,7 +36,7 @@ type laneSQL struct {
 }
 
 // newLaneSQL returns the statements for the destination called name, one of all.
-func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, keep bool) laneSQL {
+func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, keep, tapped bool) laneSQL {
 	// Every row that a forwarder has touched lists all destinations, so that Admin
 	// can tell without any configuration whether it is finished.
 	fresh, others, everyone := map[string]any{}, map[string]any{}, map[string]any{}
@@ -53,7 +53,7 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		// A row stays while it is parked for a destination that is no longer listed.
 		"{{unparked}}", `not progress @? '$.*.parked'`,
 	).Replace
-	const claims = `coalesce(({{mine}}->>'claims')::int, 0)`
+	const claims = `coalesce(({{mine}}->'claims')::int, 0)`
 	merge := func(object string) string {
 		return expand(`progress = jsonb_set(progress, array[{{name}}], {{mine}} || ` + object + `)`)
 	}
@@ -67,14 +67,22 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		Holds:   expand(`{{mine}}->'due' is not null`),
 		Claims:  expand(claims),
 		Size:    `octet_length(payload) + ` + feed.SizeOf("headers"),
-		Claim: expand(`progress = jsonb_set(coalesce({{fresh}} || progress, {{fresh}}), array[{{name}}],
-			coalesce({{mine}}, '{}') || jsonb_build_object('due', {{until}}, 'claims', ` + claims + ` + 1))`),
+		// Nearly every claim is a row's first, whose progress is built once for all.
+		Claim: expand(`progress = case when progress is null
+			then (select {{fresh}} || jsonb_build_object({{name}}, jsonb_build_object('due', {{until}}, 'claims', 1)))
+			else jsonb_set({{fresh}} || progress, array[{{name}}],
+				coalesce({{mine}}, '{}') || jsonb_build_object('due', {{until}}, 'claims', ` + claims + ` + 1)) end`),
 		Extend: merge(`jsonb_build_object('due', {{until}})`),
 		Columns: storedColumns + expand(`, created_at, greatest(created_at, due_at), statement_timestamp(),
 			case when {{mine}} ?| array['done', 'failures'] then {{mine}}::text else '' end, `),
 	}
-	// The last column says that this is the first claim of the row by anyone.
-	t.Columns += expand(claims + ` = 1 and progress - {{name}} = {{fresh}} - {{name}}`)
+	// The last column says that this is the first claim of the row by anyone,
+	// which only best-effort destinations ask.
+	if tapped {
+		t.Columns += expand(claims + ` = 1 and progress - {{name}} = {{fresh}} - {{name}}`)
+	} else {
+		t.Columns += `false`
+	}
 
 	kept, returning := "", "id"
 	if keep {

@@ -22,6 +22,7 @@ type verdict struct {
 }
 
 func (s *subscription) judge(j *job) verdict {
+	s.decode(j)
 	v := verdict{Tally: j.Value.Tally}
 	if j.Outcome == feed.Released {
 		v.Settled++

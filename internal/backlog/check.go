@@ -50,7 +50,21 @@ func (x *Index) Checks(now int64, limit int) (rows []Row) {
 	return rows
 }
 
-// Checked records a look at rows from Checks. Those not in found are gone.
+// Oldest takes about limit of the rows that Pick would give next, for a look like
+// those from Checks. When another reader has been ahead, that finds out in one
+// go what claim after claim would.
+func (x *Index) Oldest(limit int) (rows []Row) {
+	for len(rows) < limit && x.Ready() {
+		_, c := x.ready.Pop()
+		c.rank = 0
+		for _, e := range c.rows[:min(len(c.rows), limit)] {
+			rows = append(rows, Row{ID: e.id, Key: c.key})
+		}
+	}
+	return rows
+}
+
+// Checked records a look at rows from Checks or Oldest. Those not in found are gone.
 func (x *Index) Checked(asked []Row, found map[int64]Row, now int64) {
 	for len(asked) > 0 {
 		n := 1

@@ -12,6 +12,7 @@ import (
 
 const (
 	checkRows = 8192
+	minStride = 64
 	// While there is other work, held rows are looked at no more often than this.
 	busyCheckEvery = 100 * time.Millisecond
 	// contention is how long a sign of another reader is remembered.
@@ -26,6 +27,8 @@ type fetcher[T any] struct {
 	scanner
 	checked, checkAfter time.Time
 	contendedUntil      time.Time
+	outrun              bool      // Most of the last claim was missed.
+	stride              int       // How many rows to look at then. It grows while that goes on.
 	reviewAt            time.Time // When to look for jobs that have waited too long.
 }
 
@@ -106,6 +109,8 @@ func (r *fetcher[T]) step(ctx context.Context, waker Waker) (time.Time, error) {
 		return now, nil
 	case !now.Before(checkAt):
 		return now, r.check(ctx)
+	case ready && r.outrun:
+		return now, r.catchUp(ctx)
 	case ready:
 		return now, r.claim(ctx)
 	case !now.Before(scanAt):
@@ -166,20 +171,30 @@ func (r *fetcher[T]) review(now time.Time) {
 // check looks again at rows that hold back their keys.
 func (r *fetcher[T]) check(ctx context.Context) error {
 	began := time.Now()
-	r.mu.Lock()
-	asked := r.index.Checks(r.clock.now(), checkRows)
-	r.mu.Unlock()
-	found, err := r.queryLook(ctx, asked)
-	if err != nil {
-		return err
-	}
-	r.mu.Lock()
-	r.index.Checked(asked, found, r.clock.now())
-	r.mu.Unlock()
+	err := r.look(ctx, func() []backlog.Row { return r.index.Checks(r.clock.now(), checkRows) })
 	// Checks get a bounded share of the time, however many keys are held.
 	r.checked = time.Now()
 	r.checkAfter = r.checked.Add(min(8*r.checked.Sub(began), 5*busyCheckEvery))
-	return nil
+	return err
+}
+
+// catchUp looks at the next rows in line, which another reader has probably taken.
+func (r *fetcher[T]) catchUp(ctx context.Context) error {
+	r.outrun, r.stride = false, min(4*r.stride+minStride, checkRows)
+	return r.look(ctx, func() []backlog.Row { return r.index.Oldest(r.stride) })
+}
+
+func (r *fetcher[T]) look(ctx context.Context, choose func() []backlog.Row) error {
+	r.mu.Lock()
+	asked := choose()
+	r.mu.Unlock()
+	found, err := r.queryLook(ctx, asked)
+	if err == nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.index.Checked(asked, found, r.clock.now())
+	}
+	return err
 }
 
 func (r *fetcher[T]) claim(ctx context.Context) error {
@@ -194,6 +209,10 @@ func (r *fetcher[T]) claim(ctx context.Context) error {
 	keyed := slices.ContainsFunc(picked, func(row backlog.Row) bool { return row.Key < 0 })
 	claimed, err := r.queryClaim(ctx, picked, r.table, contended && keyed)
 	took := time.Since(asked)
+	r.barren = r.barren && len(claimed) == 0
+	if r.outrun = 2*len(claimed) < len(picked); !r.outrun {
+		r.stride = 0
+	}
 
 	var found map[int64]backlog.Row
 	if err == nil && len(claimed) < len(picked) {

@@ -51,12 +51,12 @@ func (f *Feed[T]) sight(ctx context.Context, query string, args ...any) (sightin
 	return s, nil
 }
 
-func (f *Feed[T]) queryScan(ctx context.Context, c *backlog.Cursor, writers bool) (sighting, error) {
+func (f *Feed[T]) queryScan(ctx context.Context, c *backlog.Cursor, limit int, writers bool) (sighting, error) {
 	from, to := []int64{}, []int64{}
 	for _, span := range c.Due() {
 		from, to = append(from, span.From), append(to, span.To)
 	}
-	return f.sight(ctx, f.sql.scan, c.High, scanRows, from, to, writers)
+	return f.sight(ctx, f.sql.scan, c.High, limit, from, to, writers)
 }
 
 // queryLook returns those of the rows that still exist, by id.

@@ -11,12 +11,16 @@ import (
 )
 
 const (
-	scanRows = 8192
+	// A scan reads ahead by two windows, so that it never keeps workers waiting for
+	// long. If that finds nothing to claim, the next one reads the most.
+	minScanRows, maxScanRows = 512, 8192
 	// After a hint or a find, the table is scanned again at growing intervals
 	// for as long as a writer may keep quiet about what it adds.
 	firstFollowUp = 3 * time.Millisecond
-	// In a steady stream, scans spread out to this, and so claims grow.
-	maxSpacing = 8 * time.Millisecond
+	// In a steady stream scans spread out, and so claims grow: to some round trips
+	// of a claim, which lengthen when the database is busy.
+	spacingTrips = 8
+	maxSpacing   = 50 * time.Millisecond
 	// Starting over takes at most this share of the time, and comes at least this often.
 	resetShare    = 50
 	maxResetEvery = backlog.Horizon * time.Microsecond / 2
@@ -31,6 +35,7 @@ type scanner struct {
 	cursor backlog.Cursor
 	table  uint32
 	behind bool // The last scan stopped short of the table's end.
+	barren bool // Nothing has been claimed since.
 
 	scanAt, scanAfter time.Time
 	followUp, spacing time.Duration
@@ -70,9 +75,16 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 	began := time.Now()
 	var rows []backlog.Row
 	var now int64
+	r.mu.Lock()
+	limit, roundTrip := min(max(2*r.window.rows(), minScanRows), maxScanRows), r.window.roundTrip
+	r.mu.Unlock()
+	if r.barren && r.behind {
+		limit = maxScanRows
+	}
+	r.barren = true
 	for again := true; again; {
 		high := r.cursor.High
-		s, err := r.queryScan(ctx, &r.cursor, r.cursor.Open() || r.behind)
+		s, err := r.queryScan(ctx, &r.cursor, limit, r.cursor.Open() || r.behind)
 		if err != nil {
 			return err
 		}
@@ -82,7 +94,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 			}
 		}
 		again = r.cursor.Advance(s.ids, s.writers)
-		r.behind = len(s.ids) >= scanRows
+		r.behind = len(s.ids) >= limit
 		rows, now = append(rows, s.rows...), s.now
 	}
 	if !r.caughtUp {
@@ -104,7 +116,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 		}
 	}
 	r.mu.Unlock()
-	r.plan(len(rows))
+	r.plan(len(rows), roundTrip)
 	return nil
 }
 
@@ -122,12 +134,12 @@ func (r *fetcher[T]) replace(table uint32) error {
 	return nil
 }
 
-func (s *scanner) plan(found int) {
+func (s *scanner) plan(found int, roundTrip time.Duration) {
 	now := time.Now()
 	if found > 0 {
 		s.followUp = firstFollowUp
 	}
-	if s.spacing = min(s.spacing+time.Millisecond, maxSpacing); found < 2 || s.behind {
+	if s.spacing = min(s.spacing+roundTrip, spacingTrips*roundTrip, maxSpacing); found < 2 || s.behind {
 		s.spacing = 0
 	}
 	s.scanAfter = now.Add(s.spacing)

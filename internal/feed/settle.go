@@ -10,7 +10,7 @@ import (
 
 const (
 	// While more is on its way, an ack waits this long for others, up to this many.
-	linger     = 10 * time.Millisecond
+	linger     = 25 * time.Millisecond
 	lingerRows = 1000
 )
 

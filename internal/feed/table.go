@@ -41,7 +41,7 @@ func (t Table) expand(query string) string {
 		lock = `order by ` + t.ID + ` for update`
 	}
 	lease := func(set, param string) string {
-		return strings.ReplaceAll(set, "{{until}}", `(clock_timestamp() + `+param+`::bigint * interval '1 microsecond')`)
+		return strings.ReplaceAll(set, "{{until}}", `(select clock_timestamp() + `+param+`::bigint * interval '1 microsecond')`)
 	}
 	// One pass, so that nothing inside a field is taken for a placeholder.
 	return strings.NewReplacer(
@@ -92,7 +92,7 @@ const (
 	claimHead = `update {{table}} set {{claim}}
 		where {{oid}} = $3::bigint and {{id}} = any(array(
 			select {{id}} from {{table}}
-			where {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= clock_timestamp() `
+			where {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= (select clock_timestamp()) `
 	claimTail = ` {{lock}}))
 		returning {{id}}, {{claims}}, {{columns}}`
 
@@ -103,7 +103,7 @@ const (
 	// rows only to hand them back.
 	turnSQL      = `select pg_advisory_xact_lock(hashtext('pgmill.claim'), hashtext($1::text))`
 	claimKeysSQL = claimHead + `and {{key}} not in (
-		select {{key}} from {{table}} where {{id}} = any($1::bigint[]) and {{pending}} and {{due}} > clock_timestamp())` + claimTail
+		select {{key}} from {{table}} where {{id}} = any($1::bigint[]) and {{pending}} and {{due}} > (select clock_timestamp()))` + claimTail
 )
 
 // A row that is locked is most likely being settled. It is neither renewed nor lost.

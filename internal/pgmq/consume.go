@@ -59,7 +59,7 @@ func (q Queue) Consumer(shape Shape, keyHeader string, archive bool) Consumer {
 	}
 	kept := "read_ct, enqueued_at, vt, message"
 	if shape.LastRead {
-		t.Claim += ", last_read_at = clock_timestamp()"
+		t.Claim += ", last_read_at = now()"
 		kept += ", last_read_at"
 	}
 	remove := `delete from ` + q.Table() + ` where ` + t.Fence()

@@ -63,9 +63,11 @@ type RabbitMQ struct {
 // StartRabbitMQ starts a private broker on a free loopback port, whatever AMQP_URL says.
 // The context bounds the start alone: the broker runs until Close.
 func StartRabbitMQ(ctx context.Context) (*RabbitMQ, error) {
-	program, err := rabbitMQProgram.path(ctx, nil)
-	if err != nil {
-		return nil, err
+	program, err := os.Getenv("RABBITMQ_SERVER"), error(nil)
+	if program == "" {
+		if program, err = rabbitMQProgram.path(ctx, nil); err != nil {
+			return nil, err
+		}
 	}
 	dir, err := newWorkdir("rabbitmq", nil)
 	if err != nil {

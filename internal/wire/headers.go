@@ -3,6 +3,7 @@ package wire
 import (
 	"encoding/base64"
 	"encoding/binary"
+	"slices"
 	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -20,6 +21,9 @@ const OwnPrefix = "pgmill-"
 // keys and values in turn, each after its length as a varint.
 const escaped = OwnPrefix + "escaped"
 
+// envelope is in the order in which jsonb keeps keys, which saves Postgres a sort.
+var envelope = []string{Name, Version, MessageID, OccurredAt, AggregateID, ContentType, AggregateType}
+
 // AppendHeaders appends a JSON object that jsonb accepts and from which
 // DecodeHeaders recovers md exactly, with id as its messageId. own lists keys
 // and values of pgmill's bookkeeping in turn, all valid text.
@@ -27,6 +31,10 @@ func AppendHeaders(dst []byte, id string, md message.Metadata, own ...string) []
 	var awkward []byte
 	dst = append(dst, '{')
 	add := func(k, v string) {
+		if isPlain(v) && isPlain(k) && !strings.HasPrefix(k, OwnPrefix) {
+			dst = append(append(append(append(append(dst, '"'), k...), `":"`...), v...), `",`...)
+			return
+		}
 		cleanKey := IsText(k) && !strings.HasPrefix(k, OwnPrefix)
 		if !cleanKey || !IsText(v) {
 			awkward = appendCounted(appendCounted(awkward, k), v)
@@ -37,10 +45,23 @@ func AppendHeaders(dst []byte, id string, md message.Metadata, own ...string) []
 			dst = appendPair(dst, k, v)
 		}
 	}
-	add(MessageID, id)
-	for k, v := range md {
-		if k != MessageID {
+	written := 0
+	for _, k := range envelope {
+		v, ok := md[k]
+		if ok {
+			written++
+		}
+		if k == MessageID {
+			add(k, id)
+		} else if ok {
 			add(k, v)
+		}
+	}
+	if written < len(md) {
+		for k, v := range md {
+			if !slices.Contains(envelope, k) {
+				add(k, v)
+			}
 		}
 	}
 	for i := 0; i < len(own); i += 2 {
@@ -58,17 +79,17 @@ func appendCounted(dst []byte, s string) []byte {
 }
 
 func appendPair(dst []byte, k, v string) []byte {
-	return append(appendString(append(appendString(dst, k), ':'), v), ',')
+	return append(gjson.AppendJSONString(append(gjson.AppendJSONString(dst, k), ':'), v), ',')
 }
 
-// appendString quotes valid text.
-func appendString(dst []byte, s string) []byte {
+// isPlain reports whether s is printable ASCII that JSON takes as it is.
+func isPlain(s string) bool {
 	for i := range len(s) {
-		if c := s[i]; c < ' ' || c == '"' || c == '\\' {
-			return gjson.AppendJSONString(dst, s)
+		if c := s[i]; c < ' ' || c > '~' || c == '"' || c == '\\' {
+			return false
 		}
 	}
-	return append(append(append(dst, '"'), s...), '"')
+	return true
 }
 
 // DecodeHeaders reads any JSON as headers. Null is absent, a value that is not
