@@ -1,7 +1,7 @@
 TRANSPORT ?= pgmq-queue
 ONLY ?=
 # Test packages mostly wait for servers, so more of them than there are cores can run at once.
-TESTFLAGS ?= -race -count=1 -p 4
+TESTFLAGS ?= -race -count=1 -p 4 -vet=off
 
 MODULES := $(dir $(wildcard ./go.mod _examples/go.mod _bench/go.mod))
 CACHE := $(abspath $(or $(PGMILL_CACHE),.cache))
@@ -13,15 +13,23 @@ GOLANGCI_LINT ?= $(LINT_PREFIX)/bin/golangci-lint
 in_modules = status=0; for module in $(MODULES); do \
 	echo "cd $$module && $(1)"; (cd $$module && $(1)) || status=1; done; exit $$status
 
-.PHONY: test lint demo shop bench faults servers
+.PHONY: test test-modules test-watermill lint demo shop bench faults servers
 
-test:
+test: test-modules test-watermill
+
+test-modules:
 	@$(call in_modules,go test $(TESTFLAGS) ./...)
-	go test -count=1 -parallel 8 -run WatermillSuite ./pgmqpubsub
 
+# Watermill's own suite has a data race, so it runs without the detector.
+test-watermill:
+	go test -count=1 -vet=off -parallel 8 -run WatermillSuite ./pgmqpubsub
+
+# With -race, the linters reuse what the tests have compiled. One file is built only without it.
 lint: $(GOLANGCI_LINT)
-	@$(call in_modules,go vet ./...)
-	@$(call in_modules,'$(GOLANGCI_LINT)' run --allow-parallel-runners ./...)
+	@$(call in_modules,go vet -race ./...)
+	@$(call in_modules,GOFLAGS='$(GOFLAGS) -race' '$(GOLANGCI_LINT)' run --allow-parallel-runners ./...)
+	go vet ./pgmqpubsub
+	'$(GOLANGCI_LINT)' run --allow-parallel-runners ./pgmqpubsub
 
 demo:
 	cd _examples && go run ./shop demo -transport $(TRANSPORT)

@@ -15,9 +15,10 @@ import (
 var (
 	goBlock = regexp.MustCompile("(?s)```go\n(.*?)```")
 	link    = regexp.MustCompile(`\]\(([^)#:]+)(?:#[^)]*)?\)`)
+	code    = regexp.MustCompile("(?s)```.*?```|`[^`]*`")
 )
 
-func squeeze(code string) string { return strings.Join(strings.Fields(code), " ") }
+func squeeze(text string) string { return strings.Join(strings.Fields(text), " ") }
 
 // Each Go block in the manual is an excerpt of a file that the tests compile.
 func TestManualShowsRealCodeAndLinksToRealFiles(t *testing.T) {
@@ -45,7 +46,7 @@ func TestManualShowsRealCodeAndLinksToRealFiles(t *testing.T) {
 		for _, block := range goBlock.FindAllStringSubmatch(page, -1) {
 			assert.True(t, strings.Contains(sources.String(), squeeze(block[1])), "%s has code that is in no Go file:\n%s", path, block[1])
 		}
-		for _, target := range link.FindAllStringSubmatch(goBlock.ReplaceAllString(page, ""), -1) {
+		for _, target := range link.FindAllStringSubmatch(code.ReplaceAllString(page, ""), -1) {
 			_, err := os.Stat(filepath.Join(filepath.Dir(path), target[1]))
 			assert.NoError(t, err, "%s has a broken link", path)
 		}

@@ -165,7 +165,7 @@ func (t *trial) amqpURL() string {
 	return t.rabbit.URL()
 }
 
-func (t *trial) exec(query string, args ...any) { must(t.admin.Exec(t.ctx, query, args...))(t) }
+func (t *trial) exec(query string) { must(t.admin.Exec(t.ctx, query))(t) }
 
 func (t *trial) count(query string) (n int) {
 	t.check(t.admin.QueryRow(t.ctx, query).Scan(&n))
