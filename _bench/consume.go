@@ -33,10 +33,16 @@ func (t *trial) pgmqSubscriber(pool *pgxpool.Pool, concurrency int) *pgmqpubsub.
 func (t *trial) fillPgmq(n int, change func(*message.Message)) {
 	pub := t.pgmqPublisher(t.admin)
 	t.inBatches(n, func(msgs []*message.Message) error {
-		for i := 0; change != nil && i < len(msgs); i++ {
-			change(msgs[i])
+		// Two halves at once, each with keys of its own.
+		var halves [2][]*message.Message
+		for _, msg := range msgs {
+			half := number(msg.UUID) % max(t.keys, 1) % 2
+			if halves[half] = append(halves[half], msg); change != nil {
+				change(msg)
+			}
 		}
-		return pub.Publish(topic, msgs...)
+		t.spread(2, 2, func(i int) error { return pub.Publish(topic, halves[i]...) })
+		return nil
 	})
 }
 
@@ -72,12 +78,12 @@ func drainUnderSnapshot(t *trial) {
 }
 
 func drainPastDelayed(t *trial) {
-	t.fillPgmq(4*t.n, func(msg *message.Message) { msg.Metadata.Set("_watermill_delayed_for", "1h") })
+	t.fillPgmq(200_000, func(msg *message.Message) { msg.Metadata.Set("_watermill_delayed_for", "1h") })
 	drain(1)(t)
 }
 
 func drainPastBlockedKey(t *trial) {
-	t.fillPgmq(2*t.n, func(msg *message.Message) { msg.Metadata.Set("aggregateId", "blocked") })
+	t.fillPgmq(100_000, func(msg *message.Message) { msg.Metadata.Set("aggregateId", "blocked") })
 	t.fillPgmq(t.n, nil)
 	c := t.tally(true)
 	t.consume(c, func(msg *message.Message) error {

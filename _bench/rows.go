@@ -28,9 +28,9 @@ var rows = []row{
 	{"e2e", compare(pgmillOn(15_000, endToEnd("pgmq-queue")), side{"stock", 5000, stockEndToEnd, 3})},
 	{"forward-pgmq", compare(pgmillOn(100_000, forwardToPgmq), side{"stock", 10_000, stockForwardToPgmq, 20})},
 	{"forward-amqp", compare(pgmillOn(80_000, forwardToAMQP), side{"stock", 8000, stockForwardToAMQP, 12})},
-	{"drain", compare(pgmillOn(100_000, drain(1)),
-		side{"watermill-sql", 60_000, sqlDrain, 2.5}, side{"river", 50_000, riverDrain, 2.5},
-		side{"watermill-sql-best", 100_000, sqlQueueDrain, 1}, side{"pgmq-loop", 4000, pgmqLoop, 20})},
+	{"drain", compare(pgmillOn(70_000, drain(1)),
+		side{"watermill-sql", 20_000, sqlDrain, 2.5}, side{"river", 25_000, riverDrain, 2.5},
+		side{"watermill-sql-best", 70_000, sqlQueueDrain, 1}, side{"pgmq-loop", 3000, pgmqLoop, 20})},
 	{"ordered", compare(pgmillOn(60_000, drain(4)), side{"pgmq-fifo", 60_000, pgmqFIFO, 5})},
 	{"slow-handler", compare(pgmillOn(80_000, slowHandler), side{"ideal", 80_000, idealSleepers, 0.85})},
 	{"inbox", compare(pgmillOn(30_000, inbox(false)), side{"textbook", 15_000, textbookInbox, 2})},
@@ -40,7 +40,7 @@ var rows = []row{
 	{"publish-batch", compare(pgmillOn(200_000, publish(1, 100)), side{"watermill-sql", 200_000, sqlPublish(1, 100), 1})},
 	{"outbox-write", compare(pgmillOn(30_000, outboxWrite), side{"bare", 30_000, bareWrite, 0.85})},
 	{"latency", latency},
-	{"intents", compare(pgmillOn(15_000, intents), side{"river", 8000, riverIntents(true), 2}, side{"river-at-least-once", 8000, riverIntents(false), 0})},
+	{"intents", compare(pgmillOn(10_000, intents), side{"river", 4000, riverIntents(true), 2}, side{"river-at-least-once", 6000, riverIntents(false), 0})},
 	{"stress", stress},
 	{"p99", p99},
 	{"idle", idle},
@@ -64,7 +64,7 @@ func compare(ours side, peers ...side) func(*bench, string) error {
 
 // stress prints the rate under each hardship over the plain rate.
 func stress(b *bench, name string) error {
-	const n = 50_000
+	const n = 30_000
 	sides, rates, err := b.medians(pgmillOn(n, drain(1)), []side{
 		{"snapshot", n, drainUnderSnapshot, 0.7}, {"delayed", n, drainPastDelayed, 0.7},
 		{"blocked-key", n, drainPastBlockedKey, 0.7}, {"backlog", 10 * n, drain(1), 0.7},

@@ -206,8 +206,7 @@ func (r *fetcher[T]) claim(ctx context.Context) error {
 	if len(picked) == 0 {
 		return nil
 	}
-	keyed := slices.ContainsFunc(picked, func(row backlog.Row) bool { return row.Key < 0 })
-	claimed, err := r.queryClaim(ctx, picked, r.table, contended && keyed)
+	claimed, err := r.queryClaim(ctx, picked, r.table, contended)
 	took := time.Since(asked)
 	r.barren = r.barren && len(claimed) == 0
 	if r.outrun = 2*len(claimed) < len(picked); !r.outrun {

@@ -9,15 +9,16 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/backlog"
+	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
-type statements struct{ scan, look, claim, claimKeys, renew string }
+type statements struct{ scan, look, claim, claimAlone, claimKeys, renew string }
 
 func prepare(t Table) statements {
 	return statements{
 		scan: t.expand(scanSQL), look: t.expand(lookSQL),
-		claim: t.expand(claimSQL), claimKeys: t.expand(claimKeysSQL), renew: renewSQL(t),
+		claim: t.expand(claimSQL), claimAlone: t.expand(claimAloneSQL), claimKeys: t.expand(claimKeysSQL), renew: renewSQL(t),
 	}
 }
 
@@ -78,12 +79,26 @@ func idsOf(rows []backlog.Row) []int64 {
 }
 
 // queryClaim leases those of the rows that are free, and returns them by id.
-func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint32, byKey bool) (map[int64]*Job[T], error) {
+func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint32, contended bool) (map[int64]*Job[T], error) {
 	b, query := sidepool.NewBatch(), f.sql.claim
-	if byKey {
+	switch {
+	case contended && slices.ContainsFunc(rows, func(r backlog.Row) bool { return r.Key < 0 }):
 		b.Queue(turnSQL, f.Table.Name)
 		query = f.sql.claimKeys
+	case !contended && !f.Table.Shared:
+		b.Queue(impatienceSQL)
+		claimed, err := f.runClaim(ctx, b, f.sql.claimAlone, rows, table)
+		if failure.Code(err) != lockNotAvailable {
+			return claimed, err
+		}
+		b = sidepool.NewBatch()
 	}
+	return f.runClaim(ctx, b, query, rows, table)
+}
+
+const lockNotAvailable = "55P03"
+
+func (f *Feed[T]) runClaim(ctx context.Context, b *pgx.Batch, query string, rows []backlog.Row, table uint32) (map[int64]*Job[T], error) {
 	claimed := make(map[int64]*Job[T], len(rows))
 	b.Queue(query, idsOf(rows), f.Lease.Microseconds(), int64(table)).Query(func(result pgx.Rows) error {
 		var dest []any

@@ -98,6 +98,13 @@ const (
 
 	claimSQL = claimHead + claimTail
 
+	// Locking before updating costs a sixth more. A feed that has met no other
+	// reader does without, and gives up at the first row that turns out locked.
+	impatienceSQL = `select set_config('lock_timeout', '20ms', true)`
+	claimAloneSQL = `update {{table}} set {{claim}}
+		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= (select clock_timestamp())
+		returning {{id}}, {{claims}}, {{columns}}`
+
 	// Among competing feeds, a claim waits its turn and leaves alone the keys
 	// that another has begun. Neither is needed for safety: they save claiming
 	// rows only to hand them back.
