@@ -8,6 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/pgmill/pgmill/internal/memo"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/wire"
 	"github.com/pgmill/pgmill/transport/internal/dispatch"
@@ -17,7 +18,7 @@ type publisher struct {
 	client   *client
 	topology topology
 	logger   watermill.LoggerAdapter
-	topics   sync.Map // Of *topicState.
+	topics   memo.Map[string, *topicState]
 }
 
 type topicState struct {
@@ -56,11 +57,7 @@ func (p *publisher) Publish(topic string, messages ...*message.Message) error {
 }
 
 func (p *publisher) state(topic string) *topicState {
-	state, ok := p.topics.Load(topic)
-	if !ok {
-		state, _ = p.topics.LoadOrStore(topic, &topicState{place: telemetry.At(system, topic)})
-	}
-	return state.(*topicState)
+	return p.topics.Get(topic, func() *topicState { return &topicState{place: telemetry.At(system, topic)} })
 }
 
 func (p *publisher) pack(topic string, messages []*message.Message) ([]parcel, error) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/gather"
+	"github.com/pgmill/pgmill/internal/memo"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/telemetry"
@@ -65,7 +66,7 @@ type publisher struct {
 	library *wsql.Publisher
 	calls   gather.Gatherer[[]*message.Message]
 	hinter  *wake.Hinter
-	places  sync.Map // Of *telemetry.Place, by topic.
+	places  memo.Map[string, *telemetry.Place]
 	close   func() error
 }
 
@@ -117,11 +118,7 @@ func (p *publisher) Publish(topic string, messages ...*message.Message) error {
 }
 
 func (p *publisher) place(topic string) *telemetry.Place {
-	place, ok := p.places.Load(topic)
-	if !ok {
-		place, _ = p.places.LoadOrStore(topic, telemetry.At(system, topic))
-	}
-	return place.(*telemetry.Place)
+	return p.places.Get(topic, func() *telemetry.Place { return telemetry.At(system, topic) })
 }
 
 // flush shares one result among the calls: Publish has already refused whatever
