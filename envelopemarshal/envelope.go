@@ -128,7 +128,7 @@ func (e Envelope) Message() (*message.Message, error) {
 }
 
 func dropEnvelopeHeaders(md message.Metadata) {
-	for _, header := range [...]string{wire.MessageID, wire.Name, wire.Version, wire.ContentType, wire.OccurredAt, wire.AggregateType, wire.AggregateID} {
+	for _, header := range wire.Envelope {
 		delete(md, header)
 	}
 }

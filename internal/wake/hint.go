@@ -15,8 +15,8 @@ import (
 const (
 	channel = "pgmill"
 
-	// NotifySQL wakes the watchers of table $1 in other processes.
-	NotifySQL = `select pg_notify('` + channel + `', $1::text)`
+	// notifySQL wakes the watchers of table $1 in other processes.
+	notifySQL = `select pg_notify('` + channel + `', $1::text)`
 
 	// NotifyEvery is the least time between one writer's notifications, which
 	// take a cluster-wide lock. What it writes in between goes unannounced, so
@@ -59,21 +59,20 @@ func (h *Hinter) Local() {
 	}
 }
 
-// Due reports whether the caller should now run NotifySQL for the table, and
-// never in a user's transaction.
-func (h *Hinter) Due() (table string, due bool) {
+// due reports whether it is the caller's turn to notify other processes.
+func (h *Hinter) due() bool {
 	now, last := time.Since(start), h.notified.Load()
-	return h.table, now-time.Duration(last) >= NotifyEvery && h.notified.CompareAndSwap(last, int64(now))
+	return now-time.Duration(last) >= NotifyEvery && h.notified.CompareAndSwap(last, int64(now))
 }
 
 // Committed wakes the readers in every process.
 func (h *Hinter) Committed(ctx context.Context, exec txctx.Exec) {
 	h.Local()
-	if table, due := h.Due(); due && exec != nil {
+	if h.due() && exec != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), notifyTimeout)
 		defer cancel()
 		// Polling makes up for a hint that fails.
-		_ = exec(ctx, NotifySQL, table)
+		_ = exec(ctx, notifySQL, h.table)
 	}
 }
 

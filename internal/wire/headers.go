@@ -21,8 +21,9 @@ const OwnPrefix = "pgmill-"
 // keys and values in turn, each after its length as a varint.
 const escaped = OwnPrefix + "escaped"
 
-// envelope is in the order in which jsonb keeps keys, which saves Postgres a sort.
-var envelope = []string{Name, Version, MessageID, OccurredAt, AggregateID, ContentType, AggregateType}
+// Envelope lists the envelope headers. They are in the order in which jsonb keeps
+// keys, which saves Postgres a sort.
+var Envelope = []string{Name, Version, MessageID, OccurredAt, AggregateID, ContentType, AggregateType}
 
 // AppendHeaders appends a JSON object that jsonb accepts and from which
 // DecodeHeaders recovers md exactly, with id as its messageId. own lists keys
@@ -46,7 +47,7 @@ func AppendHeaders(dst []byte, id string, md message.Metadata, own ...string) []
 		}
 	}
 	written := 0
-	for _, k := range envelope {
+	for _, k := range Envelope {
 		v, ok := md[k]
 		if ok {
 			written++
@@ -59,7 +60,7 @@ func AppendHeaders(dst []byte, id string, md message.Metadata, own ...string) []
 	}
 	if written < len(md) {
 		for k, v := range md {
-			if !slices.Contains(envelope, k) {
+			if !slices.Contains(Envelope, k) {
 				add(k, v)
 			}
 		}
