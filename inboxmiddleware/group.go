@@ -146,7 +146,7 @@ func (g *groups) inTurn(calls []*call, tx transaction) (parts [][]*call) {
 		}
 		parts = append([][]*call{calls[:i]}, halves(calls[i+1:])...)
 		// Its neighbours' locks and reads may be to blame, so it gets a run alone.
-		if code := failure.Code(err); code == deadlockDetected || code == serializationFailure {
+		if code := failure.Code(err); code == failure.DeadlockDetected || code == failure.SerializationFailure {
 			return append(parts, calls[i:i+1])
 		}
 		c.Err = err

@@ -29,12 +29,7 @@ type transaction interface {
 	Close(ctx context.Context)
 }
 
-const (
-	serializationFailure = "40001"
-	deadlockDetected     = "40P01"
-
-	markAttempts = 10
-)
+const markAttempts = 10
 
 // begin returns an open transaction that holds the marks of ids, but for repeats.
 func (c *consumer) begin(ctx context.Context, ids []string) (tx transaction, repeats []string, err error) {
@@ -54,7 +49,7 @@ func (c *consumer) begin(ctx context.Context, ids []string) (tx transaction, rep
 		tx.Close(ctx)
 		// Above read committed, this is what waiting for a copy that then commits
 		// looks like. A new snapshot sees its mark.
-		if failure.Code(err) != serializationFailure {
+		if failure.Code(err) != failure.SerializationFailure {
 			break
 		}
 	}

@@ -18,11 +18,6 @@ const (
 	maxConflictDelay = time.Second
 )
 
-const (
-	serializationFailure = "40001"
-	deadlockDetected     = "40P01"
-)
-
 // judge decides what the error of an attempt costs. ctx is the handler's, and
 // cut says whether its connection has closed.
 func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) outcome {
@@ -38,7 +33,7 @@ func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) out
 		return outcome{giveBack: true, pass: true}
 	case failure.IsPermanent(err):
 		return outcome{cause: err, keep: true}
-	case errors.Is(err, ErrConflict), code == serializationFailure, code == deadlockDetected:
+	case errors.Is(err, ErrConflict), code == failure.SerializationFailure, code == failure.DeadlockDetected:
 		return outcome{
 			cause: err, giveBack: true, conflict: true, keep: p.Conflicts+1 >= r.config.MaxConflicts,
 			delay: retry.Delay(p.Conflicts+1, conflictDelay, min(maxConflictDelay, r.config.MaxRetryDelay)),

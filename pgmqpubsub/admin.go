@@ -186,7 +186,7 @@ func (a *Admin) DiscardUnrouted(ctx context.Context, f Filter) (int64, error) {
 
 // orNone treats a missing unrouted queue as an empty one.
 func orNone[T any](result T, err error) (T, error) {
-	if failure.Code(err) == undefinedTable {
+	if failure.Code(err) == failure.UndefinedTable {
 		err = nil
 	}
 	return result, err
@@ -248,7 +248,7 @@ func (a *Admin) eachIn(ctx context.Context, f Filter, visit func(pgmq.Queue) err
 // each visits the named queues, or all. Names are looked up, never trusted.
 func (a *Admin) each(ctx context.Context, names []string, visit func(pgmq.Queue) error) error {
 	queues, err := pgmq.Queues(ctx, a.pool)
-	if failure.Code(err) == undefinedTable {
+	if failure.Code(err) == failure.UndefinedTable {
 		_, err = a.Installation(ctx)
 	}
 	if err != nil {

@@ -15,6 +15,3 @@ var (
 	// ErrUnrouted means that no queue is bound to the topic, under [RefuseUnrouted].
 	ErrUnrouted = errors.New("pgmqpubsub: no queue is bound to the topic")
 )
-
-// undefinedTable is Postgres's code for a queue that is not there.
-const undefinedTable = "42P01"

@@ -110,7 +110,7 @@ func (p *Publisher) publish(ctx context.Context, tx *txctx.Tx, r *route, msgs []
 		if err == nil {
 			return p.result(ctx, c)
 		}
-		if failure.Code(err) != undefinedTable {
+		if failure.Code(err) != failure.UndefinedTable {
 			return err
 		}
 		// A queue was dropped since it was last used.

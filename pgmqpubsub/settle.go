@@ -38,11 +38,9 @@ func (s *subscription) judge(j *job) verdict {
 	return v
 }
 
-const uniqueViolation = "23505"
-
 func (s *subscription) settle(ctx context.Context, jobs []*job) (matched bool, err error) {
 	matched, err = s.record(ctx, jobs, s.sql.Removal)
-	if failure.Code(err) == uniqueViolation {
+	if failure.Code(err) == failure.UniqueViolation {
 		return s.record(ctx, jobs, s.sql.Renumbering)
 	}
 	return matched, err

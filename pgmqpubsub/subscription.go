@@ -81,7 +81,7 @@ func (s *subscription) setUp(ctx context.Context) (pgmq.Shape, error) {
 
 // repair makes a dropped queue again.
 func (s *subscription) repair(ctx context.Context, cause error) {
-	if failure.Code(cause) == undefinedTable {
+	if failure.Code(cause) == failure.UndefinedTable {
 		// If this fails the feed fails again, and logs that.
 		_, _ = s.setUp(ctx)
 	}

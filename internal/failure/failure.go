@@ -95,6 +95,15 @@ func IsOutage(err error) bool {
 		strings.HasPrefix(code, "57P") || strings.HasPrefix(code, "53") || code == "25006"
 }
 
+// Results of Code that callers act on.
+const (
+	UniqueViolation      = "23505"
+	SerializationFailure = "40001"
+	DeadlockDetected     = "40P01"
+	UndefinedTable       = "42P01"
+	LockNotAvailable     = "55P03"
+)
+
 // Code returns the SQLSTATE of a Postgres error, or "".
 func Code(err error) string {
 	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {

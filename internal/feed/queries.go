@@ -88,15 +88,13 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 	case !contended && !f.Table.Shared:
 		b.Queue(impatienceSQL)
 		claimed, err := f.runClaim(ctx, b, f.sql.claimAlone, rows, table)
-		if failure.Code(err) != lockNotAvailable {
+		if failure.Code(err) != failure.LockNotAvailable {
 			return claimed, err
 		}
 		b = sidepool.NewBatch()
 	}
 	return f.runClaim(ctx, b, query, rows, table)
 }
-
-const lockNotAvailable = "55P03"
 
 func (f *Feed[T]) runClaim(ctx context.Context, b *pgx.Batch, query string, rows []backlog.Row, table uint32) (map[int64]*Job[T], error) {
 	claimed := make(map[int64]*Job[T], len(rows))

@@ -65,7 +65,7 @@ func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
 	matched, err := f.write(write)
 	for err != nil {
 		// A table that was dropped took the rows with it.
-		if failure.Code(err) == undefinedTable && f.tableIsGone() {
+		if failure.Code(err) == failure.UndefinedTable && f.tableIsGone() {
 			break
 		}
 		if failure.Code(err) == "" || failure.IsOutage(err) {
@@ -96,11 +96,9 @@ func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
 	return true
 }
 
-const undefinedTable = "42P01"
-
 func (f *Feed[T]) tableIsGone() bool {
 	_, err := f.queryLook(f.life, nil)
-	return failure.Code(err) == undefinedTable
+	return failure.Code(err) == failure.UndefinedTable
 }
 
 func (f *Feed[T]) write(jobs []*Job[T]) (matched bool, err error) {
