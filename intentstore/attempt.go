@@ -27,6 +27,8 @@ const commitAttemptSQL = `select {{schema}}.complete_intent(convert_from(decode(
 // staleCode is the SQLSTATE with which complete_intent refuses.
 const staleCode = "PMI01"
 
+var errOvertaken = errors.New("the intent was claimed again before its handler had finished")
+
 // handling takes the place of an offer in a handler's context, so that a second
 // layer of the middleware lets the command through. It is the intent's id.
 type handling string
@@ -138,7 +140,7 @@ func (r *Runner) commit(ctx context.Context, tx *handlertx.Pgx) error {
 	err := tx.Commit(ctx)
 	switch {
 	case failure.Code(err) == staleCode:
-		return ErrStale
+		return errOvertaken
 	case errors.Is(err, context.DeadlineExceeded):
 		return failure.Outage(err)
 	}

@@ -70,7 +70,7 @@ func Example() {
 		return err
 	}))
 	check(err)
-	handler.AddMiddleware(runner.CommandMiddleware)
+	handler.AddMiddleware(runner.Middleware)
 	defer start(ctx, router)()
 
 	bus, err := cqrs.NewCommandBusWithConfig(runner, cqrs.CommandBusConfig{

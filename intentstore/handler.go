@@ -17,18 +17,16 @@ import (
 
 var (
 	errNoHandler = errors.New("no handler has wanted this command")
-	errNoSign    = failure.Permanent(failure.Config("handler", "it acked a command with no sign of handling it; "+
-		"use Runner.CommandMiddleware for a cqrs.CommandProcessor, or call intentstore.Handled in any other handler"))
+	errNoSign    = failure.Permanent(failure.Config("handler", "it acked a command with no sign of handling it, from behind other middleware; "+
+		"add the runner's middleware last, or call intentstore.Handled, or use Runner.CommandMiddleware for a cqrs.CommandProcessor"))
 )
 
 // Handled says that the handler with this context has dealt with its command.
+// It is only needed where other middleware stands between [Runner.Middleware]
+// and a consumer handler that does not ask for its transaction.
 //
-// A cqrs.CommandProcessor acks a command that it does not know, and middleware
-// cannot tell its handlers from others. So a command with a "name" header
-// completes only on a sign that it was handled: a processor accepted it, or the
-// handler asked for its transaction, returned messages, or called Handled.
-// Without one, [Runner.Middleware] keeps the intent. Once a handler has shown
-// itself to be a processor's, the same holds for a command with no name.
+// Such a handler cannot be told from that of a cqrs.CommandProcessor, which acks
+// the commands that it does not know. So its intent is kept, not completed.
 func Handled(ctx context.Context) { txctx.From(ctx) }
 
 // witness is a context that notices when its transaction is asked for.
@@ -56,19 +54,16 @@ func kindOf(msg *message.Message) kind {
 
 // A handler is a router's handler under the runner's middleware.
 type handler struct {
-	next message.HandlerFunc
-	inTx handlertx.Handler // Around call.
-	// selective is set for a handler that acks the commands it does not know.
-	selective bool
-	// processor records that a cqrs processor has accepted a command here.
-	processor atomic.Bool
+	next   message.HandlerFunc
+	inTx   handlertx.Handler // Around call.
+	nature nature
 
 	mu    sync.Mutex
 	wants map[kind]bool
 }
 
-func newHandler(next message.HandlerFunc, selective bool) *handler {
-	h := &handler{next: next, selective: selective}
+func newHandler(next message.HandlerFunc, n nature) *handler {
+	h := &handler{next: next, nature: n}
 	h.inTx.Next = h.call
 	return h
 }
@@ -103,17 +98,16 @@ func (h *handler) call(msg *message.Message) (produced []*message.Message, err e
 	}
 	// A processor puts the message in its context once it has recognised the name.
 	accepted := cqrs.OriginalMessageFromCtx(msg.Context()) == msg
-	if accepted {
-		h.processor.Store(true)
-	}
 	handled := accepted || w.asked.Load() || len(produced) > 0
-	if h.selective {
+	if h.nature == selective {
 		h.learn(k, handled)
 	}
 	switch {
-	case !handled && h.selective:
+	case handled:
+	case h.nature == selective:
 		return nil, errNoHandler
-	case !handled && (k.name != "" || h.processor.Load()):
+	// A processor's handlers are in a router, and have no topic to publish to.
+	case h.nature == opaque && message.HandlerNameFromCtx(w) != "" && message.PublishTopicFromCtx(w) == "":
 		return nil, errNoSign
 	}
 	return produced, nil

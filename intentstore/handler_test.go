@@ -2,12 +2,15 @@ package intentstore_test
 
 import (
 	"context"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/components/cqrs"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -90,7 +93,7 @@ func TestProcessorOnOneTopicRunsEachCommandOnceAndLosesNoUnknownOne(t *testing.T
 				transport = r
 			}
 			var pings atomic.Int32
-			bus := w.process(r, transport, r.CommandMiddleware, onReserve,
+			bus := w.process(r, transport, r.Middleware, onReserve,
 				cqrs.NewCommandHandler("charge", func(ctx context.Context, c *charge) error { return writeEffect(ctx, c.ID) }),
 				cqrs.NewCommandHandler("ping", func(context.Context, *ping) error { pings.Add(1); return nil }))
 			for _, c := range []any{&charge{"c1"}, &reserve{"r1"}, &ping{}, &charge{"c2"}, &reserve{"r2"}} {
@@ -110,35 +113,63 @@ func TestProcessorOnOneTopicRunsEachCommandOnceAndLosesNoUnknownOne(t *testing.T
 	}
 }
 
-func TestPlainMiddlewareKeepsACommandThatShowsNoSignOfHandling(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t)
-	r := w.runner(intentstore.Config{})
-	bus := w.process(r, r, r.Middleware, onReserve)
-	require.NoError(t, bus.Send(t.Context(), &reserve{"known"}))
-	require.NoError(t, bus.Send(t.Context(), &unknown{}))
-	w.drained()
-	assert.Equal(t, []string{"known"}, w.effects())
-	w.awaitLogged("use Runner.CommandMiddleware")
+// behindRecoverer puts other middleware between the runner's and the handler.
+func behindRecoverer(outer message.HandlerMiddleware) message.HandlerMiddleware {
+	return func(next message.HandlerFunc) message.HandlerFunc { return outer(middleware.Recoverer(next)) }
+}
 
-	w.dispatch(r, "", "nameless")
-	assert.Contains(t, w.await("nameless", intentstore.Kept).LastFailure, "use Runner.CommandMiddleware")
+func TestACommandThatAProcessorIgnoresNeverCompletes(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		name, failure string
+		wrap          func(*intentstore.Runner) message.HandlerMiddleware
+	}{
+		{"adjacent", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return r.Middleware }},
+		{"declared", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return behindRecoverer(r.CommandMiddleware) }},
+		{"hidden", "no sign of handling", func(r *intentstore.Runner) message.HandlerMiddleware { return behindRecoverer(r.Middleware) }},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			w := newWorld(t)
+			r := w.runner(intentstore.Config{})
+			bus := w.process(r, r, c.wrap(r), onReserve)
+			ignored := func(n int) func() bool {
+				return func() bool {
+					all, err := w.store.List(t.Context(), intentstore.Filter{})
+					return err == nil && len(slices.DeleteFunc(all, func(i intentstore.Intent) bool { return !strings.Contains(i.LastFailure, c.failure) })) == n
+				}
+			}
+			w.dispatch(r, "", "nameless")
+			testenv.Eventually(t, "the first command to be passed over", ignored(1))
+			require.NoError(t, bus.Send(t.Context(), &unknown{}))
+			require.NoError(t, bus.Send(t.Context(), &reserve{"known"}))
+			testenv.Eventually(t, "the unknown command to be passed over", ignored(2))
+			testenv.Eventually(t, "the known command to run", func() bool { return slices.Equal(w.effects(), []string{"known"}) })
+		})
+	}
 }
 
 func TestHandlerThatNeedsNoTransactionCompletes(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	r := w.serve(intentstore.Config{}, func(msg *message.Message) error {
-		if msg.UUID == "named" {
+	r := w.runner(intentstore.Config{})
+	unused, _ := tap()
+	w.route(func(router *message.Router) {
+		router.AddConsumerHandler("adjacent", "adjacent", r, func(*message.Message) error { return nil }).AddMiddleware(r.Middleware)
+		router.AddHandler("publishing", "publishing", r, "events", unused, func(*message.Message) ([]*message.Message, error) { return nil, nil }).
+			AddMiddleware(behindRecoverer(r.Middleware))
+		router.AddConsumerHandler("hidden", "hidden", r, func(msg *message.Message) error {
 			intentstore.Handled(msg.Context())
-		}
-		return nil
+			return nil
+		}).AddMiddleware(behindRecoverer(r.Middleware))
 	})
-	named := command(t.Context(), "named", "")
-	named.Metadata.Set("name", "ping")
-	require.NoError(t, r.Publish(topic, named, command(t.Context(), "nameless", "")))
-	w.awaitGone("named")
-	w.awaitGone("nameless")
+	for _, topic := range []string{"adjacent", "publishing", "hidden"} {
+		named := command(t.Context(), "named", "")
+		named.Metadata.Set("name", "ping")
+		require.NoError(t, r.Publish(topic, named, command(t.Context(), "nameless", "")))
+		w.awaitGone("named")
+		w.awaitGone("nameless")
+	}
 }
 
 func TestSubscriptionWithoutTheMiddlewareRunsOnceAndKeepsTheIntent(t *testing.T) {

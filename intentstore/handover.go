@@ -3,7 +3,10 @@ package intentstore
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/sidepool"
@@ -82,6 +85,7 @@ type outcome struct {
 	giveBack, conflict bool
 	pass               bool // It came to nothing: no handler wanted it, or it was stopped or cut off.
 	keep               bool
+	bound              int           // If not zero, keep the intent at this many attempts.
 	delay              time.Duration // Until the next hand-over, unless pass or keep is set.
 }
 
@@ -93,8 +97,25 @@ func (o outcome) text() *string {
 }
 
 func (s *Store) end(ctx context.Context, h HandOver, o outcome) error {
-	return fenced(s.write(ctx, sidepool.NewBatch(), endSQL,
-		h.ID, timestamp(h.Stamp), o.text(), o.giveBack, o.conflict, o.pass, o.keep, o.delay.Seconds()))
+	_, err := s.conclude(ctx, h, o)
+	return err
+}
+
+// conclude is end, and reports whether the intent is now kept.
+func (s *Store) conclude(ctx context.Context, h HandOver, o outcome) (kept bool, err error) {
+	var rows []bool
+	b := sidepool.NewBatch()
+	b.Queue(s.sql(endSQL), h.ID, timestamp(h.Stamp), o.text(), o.giveBack, o.conflict, o.pass, o.keep, o.bound, o.delay.Seconds()).
+		Query(collect(&rows, pgx.RowTo[bool]))
+	if err := s.side.Send(ctx, b); err != nil {
+		return false, fmt.Errorf("intentstore: update intents: %w", err)
+	}
+	return slices.Contains(rows, true), fenced(len(rows), nil)
+}
+
+// excuse says that the holder of a hand-over that is over neither died nor failed.
+func (s *Store) excuse(ctx context.Context, h HandOver) error {
+	return fenced(s.write(ctx, sidepool.NewBatch(), excuseSQL, h.ID, timestamp(h.Stamp)))
 }
 
 // postpone has hand-overs that nobody has taken over made again, on the same

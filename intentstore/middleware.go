@@ -22,19 +22,20 @@ const maxWaitingHeavy = 256
 // once recorded, because it is the runner that retries. A message that is not a
 // hand-over goes to the handler untouched.
 //
-// Add it after all other middleware, so that it is next to the handler. For the
-// handlers of a cqrs.CommandProcessor use [Runner.CommandMiddleware]. See
-// [Handled] for commands that have a name.
+// The handlers of a cqrs.CommandProcessor ack the commands that they do not know.
+// Such a command is not completed but handed over again, for another handler. One
+// that no handler has wanted after about five minutes is kept.
+//
+// Add it after all other middleware, so that it is next to the handler. If it
+// cannot be, see [Runner.CommandMiddleware] and [Handled].
 func (r *Runner) Middleware(next message.HandlerFunc) message.HandlerFunc {
-	return r.wrap(newHandler(next, false))
+	return r.wrap(newHandler(next, natureOf(next)))
 }
 
-// CommandMiddleware is [Runner.Middleware] for a cqrs.CommandProcessor, whose
-// handlers ack the commands that they do not know. Such a command is not
-// completed but handed over again, for another handler. One that no handler has
-// wanted after about five minutes is kept.
+// CommandMiddleware is [Runner.Middleware] for a handler that is known to be a
+// cqrs.CommandProcessor's, even with other middleware in between.
 func (r *Runner) CommandMiddleware(next message.HandlerFunc) message.HandlerFunc {
-	return r.wrap(newHandler(next, true))
+	return r.wrap(newHandler(next, selective))
 }
 
 func (r *Runner) wrap(h *handler) message.HandlerFunc {

@@ -28,7 +28,7 @@ func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) out
 	switch {
 	case errors.Is(err, errNoHandler):
 		return outcome{cause: err, giveBack: true, pass: true}
-	case errors.Is(ctx.Err(), context.Canceled), r.ctx.Err() != nil && errors.Is(err, failure.ErrClosed):
+	case errors.Is(err, errOvertaken), errors.Is(ctx.Err(), context.Canceled), r.ctx.Err() != nil && errors.Is(err, failure.ErrClosed):
 		// A transport that cancels every delivery looks like a shutdown, and must meet a bound.
 		return outcome{giveBack: true, pass: true}
 	case failure.IsPermanent(err):
@@ -51,20 +51,26 @@ func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) out
 // failed is the outcome of an attempt that counts.
 func (r *Runner) failed(err error, attempts int) outcome {
 	return outcome{
-		cause: err, keep: attempts >= r.config.MaxAttempts || failure.IsPermanent(err),
+		cause: err, keep: failure.IsPermanent(err), bound: r.config.MaxAttempts,
 		delay: retry.Delay(attempts, r.config.RetryDelay, r.config.MaxRetryDelay),
 	}
 }
 
 // settle records an outcome, and reports it.
 func (r *Runner) settle(t ticket, o outcome) {
-	recorded := r.persist(func(ctx context.Context) error { return r.store.end(ctx, t.HandOver, o) })
+	var kept bool
+	recorded := r.persist(func(ctx context.Context) (err error) {
+		kept, err = r.store.conclude(ctx, t.HandOver, o)
+		return err
+	})
+	// Another instance may have taken this one for dead, and counted its attempt.
+	excused := !recorded && o.giveBack && r.persist(func(ctx context.Context) error { return r.store.excuse(ctx, t.HandOver) })
 	// A commit whose reply was lost may have ended the turn as well.
 	r.resumer.free(t.aggregate)
 	switch {
 	case !recorded:
-		r.logger.Info("Dropped the outcome of a hand-over that is over", t.fields())
-	case o.keep:
+		r.logger.Info("Dropped the outcome of a hand-over that is over", t.fields().Add(watermill.LogFields{"attempt_returned": excused}))
+	case kept:
 		r.reportKept(t, o.cause)
 	case o.conflict, errors.Is(o.cause, errNoHandler):
 		r.place(t.topic).Retried(r.ctx)

@@ -114,7 +114,7 @@ func TestCommandThatKillsItsProcessIsKeptAfterThreeAttempts(t *testing.T) {
 	assert.Empty(t, w.effects())
 }
 
-func TestWorkerWhoseLeaseLapsedChangesNothing(t *testing.T) {
+func TestWorkerWhoseLeaseLapsedCannotFailRenewOrComplete(t *testing.T) {
 	t.Parallel()
 	for _, point := range []string{"during, then complete", "during, then fail", "during, then wait"} {
 		for _, finished := range []bool{true, false} {
@@ -147,7 +147,11 @@ func TestWorkerWhoseLeaseLapsedChangesNothing(t *testing.T) {
 
 				if !finished {
 					now := w.await("a", intentstore.Running)
-					assert.Equal(t, []any{current.ClaimedAt, 2, ""}, []any{now.ClaimedAt, now.Attempts, now.LastFailure})
+					attempts := 1
+					if point == "during, then fail" {
+						attempts++
+					}
+					assert.Equal(t, []any{current.ClaimedAt, attempts, ""}, []any{now.ClaimedAt, now.Attempts, now.LastFailure})
 					assert.Empty(t, w.effects())
 					g.open()
 				}

@@ -65,20 +65,33 @@ const completeSQL = `
 // their chance, and adds up to about five minutes at maxPasses.
 const passDelay = `(i.passes + 1) ^ 2 * interval '1 millisecond'`
 
+// The bound is compared here, since excuseSQL may have given an attempt back
+// while this one ran. An intent that is kept for another reason stays kept.
 const endSQL = `
 	update {{schema}}.intents i
-	set state = case when o.keep then 'kept' else 'retrying' end,
+	set (state, kept_at, has_turn, due_at) = (
+			select case when keep then 'kept' else 'retrying' end, case when keep then now() end, i.has_turn and not keep,
+				case when o.pass then now() + ` + passDelay + ` when not keep then now() + make_interval(secs => o.delay) end
+			from (select o.keep or o.bound between 1 and i.attempts) as k (keep)),
 		attempts = greatest(i.attempts - o.give_back::int, 0),
 		conflicts = i.conflicts + o.conflict::int,
 		passes = case when o.pass then i.passes + 1 else 0 end,
 		last_failure = coalesce(o.failure, i.last_failure),
-		kept_at = case when o.keep then now() end,
-		has_turn = i.has_turn and not o.keep,
-		due_at = case when o.pass then now() + ` + passDelay + ` when not o.keep then now() + make_interval(secs => o.delay) end
-	from (values ($3::text, $4::boolean, $5::boolean, $6::boolean, $7::boolean, $8::float8))
-		as o (failure, give_back, conflict, pass, keep, delay)
+		lapsed = case when not o.keep then i.lapsed end
+	from (values ($3::text, $4::boolean, $5::boolean, $6::boolean, $7::boolean, $8::bigint, $9::float8))
+		as o (failure, give_back, conflict, pass, keep, bound, delay)
 	where i.id = $1::text and i.claimed_at is not distinct from $2::text::timestamptz
-		and (` + isOpen + ` or o.keep and o.failure is null and i.state = 'retrying')`
+		and (` + isOpen + ` or o.keep and o.failure is null and i.state = 'retrying')
+	returning i.kept_at is not null`
+
+// excuseSQL gives back the attempt that a claim used by lapsing, once, and resumes
+// an intent that was kept at its bound. It leaves the current claim as it is.
+const excuseSQL = `
+	update {{schema}}.intents i
+	set lapsed = array_remove(i.lapsed, $2::text::timestamptz), attempts = greatest(i.attempts - 1, 0), passes = i.passes + 1,
+		state = case when i.kept_at is null then i.state else 'retrying' end,
+		due_at = case when i.kept_at is null then i.due_at else now() end, kept_at = null
+	where i.id = $1::text and $2::text::timestamptz = any (i.lapsed)`
 
 // The stamp stays, so a copy of the hand-over that is under way can still be taken over.
 const postponeSQL = `
@@ -101,7 +114,7 @@ const countSQL = `
 const returnSQL = `
 	update {{schema}}.intents i
 	set (claimed_at, handed_over_at) = (select stamp, stamp from (select ` + nextStamp + ` as stamp offset 0) s),
-		state = 'retrying', attempts = 0, conflicts = 0, passes = 0, kept_at = null, due_at = now()
+		state = 'retrying', attempts = 0, conflicts = 0, passes = 0, lapsed = null, kept_at = null, due_at = now()
 	where i.kept_at is not null and ` + matchesFilter
 
 const discardSQL = `delete from {{schema}}.intents i where i.kept_at is not null and ` + matchesFilter

@@ -51,6 +51,7 @@ const (
 
 	// An attempt is used if its handler began, unless the database went down under it.
 	usedAttempt = `(i.state = 'retrying' or i.state = 'running' and i.handed_over_at > pg_postmaster_start_time())`
+	withLapse   = `case when i.state = 'running' and ` + usedAttempt + ` then i.lapsed || i.claimed_at else i.lapsed end`
 	// A hand-over that nobody took is repeated under the same stamp. Under a new
 	// one, nothing would ever run behind a transport that lags by more than the grace.
 	isRepeat = `(i.state in ('pending', 'handed_over') and i.claimed_at is not null)`
@@ -81,7 +82,7 @@ const advanceSQL = `,
 		returning id
 	), kept as (
 		update {{schema}}.intents i
-		set state = 'kept', kept_at = now(), due_at = null, has_turn = false,
+		set state = 'kept', kept_at = now(), due_at = null, has_turn = false, lapsed = ` + withLapse + `,
 			last_failure = case when i.state = 'running' then 'its lease ran out while the handler was running'
 				else coalesce(i.last_failure, 'it was stopped every time that it ran') end
 		where id = any (array(select id from judged where spent))
@@ -91,7 +92,7 @@ const advanceSQL = `,
 		set (claimed_at, handed_over_at) = (
 				select case when ` + isRepeat + ` then i.claimed_at else stamp end, stamp
 				from (select ` + nextStamp + ` as stamp offset 0) s),
-			state = 'handed_over', has_turn = true, attempts = i.attempts + ` + usedAttempt + `::int,
+			state = 'handed_over', has_turn = true, attempts = i.attempts + ` + usedAttempt + `::int, lapsed = ` + withLapse + `,
 			-- Repeats thin out, so that they do not swamp a transport that is behind.
 			due_at = now() + case when i.state = 'handed_over'
 				then least(greatest(now() - i.claimed_at, ` + grace + `), 10 * ` + grace + `) else ` + grace + ` end

@@ -46,6 +46,13 @@ func (r *Recorder) Errors() []string {
 	return slices.Clone(r.record.errors)
 }
 
+// Has reports whether a recent line of any level contains text.
+func (r *Recorder) Has(text string) bool {
+	r.record.mu.Lock()
+	defer r.record.mu.Unlock()
+	return slices.ContainsFunc(r.record.lines, func(line string) bool { return strings.Contains(line, text) })
+}
+
 // Error implements [watermill.LoggerAdapter].
 func (r *Recorder) Error(msg string, err error, fields watermill.LogFields) {
 	r.log("ERROR", fmt.Sprintf("%s: %v", msg, err), fields)
