@@ -39,6 +39,10 @@ type attempt struct {
 
 func (l *lane) attempt(w *feed.Work[claim]) *attempt {
 	a := &attempt{lane: l, work: w, failedKeys: map[int64]bool{}}
+	if l.tap != nil {
+		l.tap.take(w)
+		return a
+	}
 	wanted := make([]*job, 0, len(w.Jobs))
 	for _, j := range w.Jobs {
 		if a.screen(j) {
@@ -82,7 +86,7 @@ func (a *attempt) screen(j *job) bool {
 	wanted, err := a.wants(c.topic, c.msg)
 	switch {
 	case err != nil:
-		a.fail(j, err, true)
+		a.fail(j, err, certain)
 	case !wanted:
 		j.Outcome = feed.Done
 	default:
@@ -115,7 +119,7 @@ func (a *attempt) deliver(jobs []*job) {
 	}
 	for _, j := range jobs {
 		if !a.failedKeys[j.Key()] {
-			a.fail(j, a.err, false)
+			a.fail(j, a.err, blameless)
 		}
 	}
 }
@@ -168,11 +172,14 @@ func (a *attempt) try(jobs []*job) (decided bool) {
 // judge records the failure of a call with one message.
 func (a *attempt) judge(j *job, err error) {
 	vouched := a.neighbour != nil && (a.split || a.neighbour.Key() != j.Key())
-	blamed := failure.IsPermanent(err) || a.health.blames(j, vouched)
-	if a.neighbour = nil; !blamed {
+	b := certain
+	if !failure.IsPermanent(err) {
+		b = a.health.blames(j, vouched)
+	}
+	if a.neighbour = nil; b == blameless {
 		a.misses++
 	}
-	a.fail(j, err, blamed)
+	a.fail(j, err, b)
 }
 
 // judgeEach records the results of a publisher that knows whose fault each is.
@@ -187,7 +194,7 @@ func (a *attempt) judgeEach(began time.Time, jobs []*job, results failure.Each) 
 		case a.work.Interrupted() || failure.IsOutage(err) && !failure.IsPermanent(err):
 			a.halt(j, err)
 		default:
-			a.fail(j, err, true)
+			a.fail(j, err, certain)
 		}
 	}
 }
@@ -202,9 +209,9 @@ func (a *attempt) succeed(began time.Time, outcome feed.Outcome, jobs ...*job) {
 }
 
 // fail makes j wait for a retry. If it is blamed, that uses up an attempt.
-func (a *attempt) fail(j *job, err error, blamed bool) {
-	j.Outcome, j.Value.failure, j.Value.blamed = feed.Failed, err, blamed
-	a.failedKeys[j.Key()], a.err, a.blamed = true, err, a.blamed || blamed
+func (a *attempt) fail(j *job, err error, b blame) {
+	j.Outcome, j.Value.failure, j.Value.blame = feed.Failed, err, b
+	a.failedKeys[j.Key()], a.err, a.blamed = true, err, a.blamed || b != blameless
 }
 
 // halt ends the attempt at j. After an outage j waits and the rest do not, so a
@@ -213,6 +220,6 @@ func (a *attempt) halt(j *job, err error) {
 	a.halted, a.failedKeys[j.Key()], a.err = true, true, err
 	if !a.work.Interrupted() {
 		a.health.down()
-		a.fail(j, err, false)
+		a.fail(j, err, blameless)
 	}
 }

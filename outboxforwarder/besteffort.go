@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/feed"
 )
 
 const (
@@ -26,42 +28,43 @@ type tapped struct {
 	created time.Time
 }
 
-// tap passes rows to a best-effort destination, in the order they were claimed.
+// tap stands between a best-effort destination and its lane. The lane only copies
+// rows into it, so they are done whatever the destination does.
 type tap struct {
 	*destination
 	rows  chan tapped
 	bytes atomic.Int64
+	stop  context.CancelFunc
+	done  sync.WaitGroup
 }
 
-type taps struct {
-	all  []*tap
-	stop context.CancelFunc
-	done *sync.WaitGroup
-}
-
-func startTaps(destinations []*destination) taps {
+func startTap(d *destination) *tap {
 	ctx, stop := context.WithCancel(context.Background())
-	ts := taps{stop: stop, done: &sync.WaitGroup{}}
-	for _, d := range destinations {
-		t := &tap{destination: d, rows: make(chan tapped, tapRows)}
-		ts.all = append(ts.all, t)
-		ts.done.Go(func() { t.run(ctx) })
-	}
-	return ts
+	t := &tap{destination: d, rows: make(chan tapped, tapRows), stop: stop}
+	t.done.Go(func() { t.run(ctx) })
+	return t
 }
 
-// offer never waits.
-func (ts taps) offer(row tapped) {
-	for _, t := range ts.all {
-		if t.bytes.Load() < tapBytes {
-			select {
-			case t.rows <- row:
-				t.bytes.Add(int64(row.size()))
-				continue
-			default:
-			}
+// take is the lane's work. It never waits.
+func (t *tap) take(w *feed.Work[claim]) {
+	for _, j := range w.Jobs {
+		if c := &j.Value; !c.Done && !t.offer(tapped{c.stored, j.ID, c.created}) {
+			t.outage.Failed(errBehind)
 		}
-		t.outage.Failed(errBehind)
+		j.Outcome, j.Value.stored = feed.Done, stored{}
+	}
+}
+
+func (t *tap) offer(row tapped) bool {
+	if t.bytes.Load() >= tapBytes {
+		return false
+	}
+	select {
+	case t.rows <- row:
+		t.bytes.Add(int64(row.size()))
+		return true
+	default:
+		return false
 	}
 }
 
@@ -84,11 +87,9 @@ func (t *tap) run(ctx context.Context) {
 	}
 }
 
-func (ts taps) close() {
-	for _, t := range ts.all {
-		close(t.rows)
-	}
-	defer time.AfterFunc(tapGrace, ts.stop).Stop()
-	ts.done.Wait()
-	ts.stop()
+func (t *tap) close() {
+	close(t.rows)
+	defer time.AfterFunc(tapGrace, t.stop).Stop()
+	t.done.Wait()
+	t.stop()
 }

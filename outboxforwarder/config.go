@@ -27,9 +27,9 @@ type Destination struct {
 	Publisher message.Publisher
 	// Filter chooses the messages that go there. The default is all.
 	Filter func(topic string, msg *message.Message) bool
-	// BestEffort offers each message once, as it is first taken up for another
-	// destination, and drops it if this one fails or falls behind. Such a
-	// destination never holds a row. It suits live screens.
+	// BestEffort offers each message without retries, and drops it if the
+	// destination fails or falls behind. Such a destination never holds a row.
+	// It suits live screens.
 	BestEffort bool
 }
 

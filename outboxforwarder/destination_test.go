@@ -86,6 +86,29 @@ func TestABestEffortDestinationGetsEachMessageOnce(t *testing.T) {
 	assert.ElementsMatch(t, idsOf(msgs), screen.ids())
 }
 
+func TestABestEffortDestinationIsNotDelayedByOthersThatAreDown(t *testing.T) {
+	t.Parallel()
+	for name, other := range map[string]outboxforwarder.Func{
+		"hanging": func(ctx context.Context, _ string, _ *message.Message) error {
+			<-ctx.Done()
+			return ctx.Err()
+		},
+		"failing": func(context.Context, string, *message.Message) error { return errDown },
+		"parking": func(context.Context, string, *message.Message) error { return pgmill.Permanent(errRefused) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			o := newOutbox(t)
+			screen, msgs := &broker{}, series(300, 3)
+			c := to(other, destination{Name: "screen", Publisher: screen, BestEffort: true})
+			c.PublishTimeout, c.CloseTimeout = time.Hour, time.Millisecond
+			o.run(c)
+			o.write(msgs...)
+			assert.Equal(t, byKey(msgs), byKey(screen.await(t, len(msgs))))
+			assert.Equal(t, len(msgs), o.count(`select count(*) from pgmill.outbox`))
+		})
+	}
+}
+
 func TestABestEffortDestinationNeverHoldsARow(t *testing.T) {
 	o := newOutbox(t)
 	b := &broker{}

@@ -25,7 +25,6 @@ type Forwarder struct {
 	config       Config
 	logger       watermill.LoggerAdapter
 	destinations []*destination
-	bestEffort   []*destination
 
 	running chan struct{}
 	started atomic.Bool
@@ -52,14 +51,10 @@ func NewForwarder(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdap
 	}
 	for _, d := range config.Destinations {
 		dest, err := f.newDestination(d)
-		switch {
-		case err != nil:
+		if err != nil {
 			return nil, fmt.Errorf("outboxforwarder: destination %q: %w", d.Name, err)
-		case d.BestEffort:
-			f.bestEffort = append(f.bestEffort, dest)
-		default:
-			f.destinations = append(f.destinations, dest)
 		}
+		f.destinations = append(f.destinations, dest)
 	}
 	f.closing, f.stop = context.WithCancel(context.Background())
 	return f, nil
@@ -124,12 +119,11 @@ func (f *Forwarder) with(ctx context.Context, run func(context.Context, *sidepoo
 	defer context.AfterFunc(f.closing, cancel)()
 	side := sidepool.Open(f.pool)
 	defer side.Close()
-	taps := startTaps(f.bestEffort)
-	defer taps.close()
 
 	lanes := make([]*lane, len(f.destinations))
 	for i, d := range f.destinations {
-		lanes[i] = f.newLane(d, side, taps)
+		lanes[i] = f.newLane(d, side)
+		defer lanes[i].close()
 	}
 	return run(ctx, side, lanes)
 }

@@ -24,6 +24,20 @@ func isOutage(err error) bool {
 	return away && !failure.IsPermanent(err)
 }
 
+// blame is how sure it is that a failure was the message's own. All but the first
+// use up an attempt.
+type blame uint8
+
+const (
+	blameless blame = iota
+	// presumed could still be an outage that began just before the message.
+	presumed
+	// confirmed follows a delivery that came after the message's previous failure.
+	confirmed
+	// certain is known from the error.
+	certain
+)
+
 // health tells a refused message from an outage when the error does not.
 //
 // A failure is the message's own if others got through around it: between two
@@ -47,7 +61,7 @@ type health struct {
 // suspect is a message that has failed, or was put off behind some that did.
 type suspect struct {
 	since       time.Time
-	failedAlone bool
+	failedAlone time.Time // The latest time, if any.
 	proven      bool
 }
 
@@ -73,20 +87,21 @@ func (h *health) success(began time.Time, jobs []*job) {
 	last := jobs[len(jobs)-1]
 	h.witness = witness{last.Key(), last.Value.claimed, time.Now()}
 	for _, j := range jobs {
-		if h.suspects[j.ID].failedAlone {
+		if !h.suspects[j.ID].failedAlone.IsZero() {
 			h.suspects, h.witness, h.recovered = nil, witness{}, time.Now()
 		}
 		delete(h.suspects, j.ID)
 	}
 }
 
-// blames records that j failed in a call of its own, and reports whether it is
+// blames records that j failed in a call of its own, and returns how far it is
 // at fault. vouched says that its neighbour in the batch has just got through.
-func (h *health) blames(j *job, vouched bool) bool {
+func (h *health) blames(j *job, vouched bool) blame {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	s := h.suspect(j)
-	s.failedAlone = true
+	outlasted := !s.failedAlone.IsZero() && h.succeeded.After(s.failedAlone)
+	s.failedAlone = time.Now()
 	// Attempts carries proof over from another forwarder.
 	s.proven = s.proven || h.succeeded.After(s.since) || j.Value.Attempts > 0 && time.Since(h.recovered) > memory
 	if !s.proven {
@@ -97,7 +112,13 @@ func (h *health) blames(j *job, vouched bool) bool {
 		h.doubted = time.Now()
 	}
 	h.note(j, s)
-	return s.proven && !h.doubted.After(h.succeeded)
+	switch {
+	case !s.proven || h.doubted.After(h.succeeded):
+		return blameless
+	case outlasted:
+		return confirmed
+	}
+	return presumed
 }
 
 // doubt records that the destination may be down, and that jobs wait because of it.
@@ -117,7 +138,7 @@ func (h *health) down() {
 	h.suspects, h.witness, h.doubted, h.recovered = nil, witness{}, time.Now(), time.Now()
 }
 
-// forget drops a message that was parked.
+// forget drops a message that was parked for good.
 func (h *health) forget(j *job) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

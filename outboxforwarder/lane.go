@@ -22,7 +22,7 @@ type lane struct {
 	*destination
 	forwarder *Forwarder
 	side      *sidepool.Pool
-	taps      taps
+	tap       *tap // Of a best-effort destination.
 	sql       laneSQL
 	feed      *feed.Feed[claim]
 }
@@ -34,15 +34,14 @@ type claim struct {
 	created, ready, claimed time.Time
 	record
 	recordJSON string
-	firstClaim bool
 
 	// msg has not been given to the publisher yet, or is nil.
 	msg *message.Message
 	id  string
 
-	// failure is why the job Failed, and blamed says that it counts as an attempt.
+	// failure is why the job Failed.
 	failure error
-	blamed  bool
+	blame   blame
 }
 
 // outgoing returns the message to send. A wait that was served in the outbox is
@@ -58,24 +57,30 @@ func (c *claim) outgoing(id int64) (topic string, msg *message.Message) {
 type record struct {
 	Done bool `json:"done,omitempty"`
 	// Failures counts every failure, and Attempts those that were the message's fault.
-	Failures int    `json:"failures,omitempty"`
-	Attempts int    `json:"attempts,omitempty"`
-	Error    string `json:"error,omitempty"`
+	Failures int `json:"failures,omitempty"`
+	Attempts int `json:"attempts,omitempty"`
+	// Confirmed counts the attempts before which another message got through.
+	Confirmed int       `json:"confirmed,omitempty"`
+	Error     string    `json:"error,omitempty"`
+	Parked    time.Time `json:"parked,omitzero"`
 }
 
 type job = feed.Job[claim]
 
-func (f *Forwarder) newLane(d *destination, side *sidepool.Pool, taps taps) *lane {
+func (f *Forwarder) newLane(d *destination, side *sidepool.Pool) *lane {
 	var names []string
 	for _, other := range f.destinations {
 		names = append(names, other.Name)
 	}
 	c := f.config
-	l := &lane{destination: d, forwarder: f, side: side, taps: taps, sql: newLaneSQL(f.schema, d.Name, names, c.KeyHeader, c.Retention > 0, len(f.bestEffort) > 0)}
+	l := &lane{destination: d, forwarder: f, side: side, sql: newLaneSQL(f.schema, d.Name, names, c.KeyHeader, c.Retention > 0)}
+	if d.BestEffort {
+		l.tap = startTap(d)
+	}
 	l.feed = feed.New(feed.Config[claim]{
 		DB: side, Table: l.sql.table, Load: l.load, Settle: l.settle,
 		Fields: func(c *claim, dest []any) []any {
-			return append(c.fields(dest), &c.created, &c.ready, &c.claimed, &c.recordJSON, &c.firstClaim)
+			return append(c.fields(dest), &c.created, &c.ready, &c.claimed, &c.recordJSON)
 		},
 		Workers: c.Concurrency, MaxRows: (c.Concurrency + 1) * c.BatchSize, MaxBytes: c.PrefetchBytes,
 		Horizon: horizon, Lease: c.Lease, CloseTimeout: c.CloseTimeout, Logger: d.logger,
@@ -89,14 +94,17 @@ func (l *lane) load(j *job) (bytes int) {
 		// A record damaged by hand starts over.
 		_ = json.Unmarshal([]byte(c.recordJSON), &c.record)
 	}
-	if c.firstClaim {
-		l.taps.offer(tapped{c.stored, j.ID, c.created})
-	}
 	return c.size()
 }
 
 // work delivers a batch and sets each job's outcome.
 func (l *lane) work(w *feed.Work[claim]) { l.attempt(w) }
+
+func (l *lane) close() {
+	if l.tap != nil {
+		l.tap.close()
+	}
+}
 
 func (l *lane) once(ctx context.Context) (delivered int, first error) {
 	var mu sync.Mutex

@@ -31,12 +31,12 @@ type laneSQL struct {
 	ack string
 	// postpone takes the wait in microseconds, and an object to merge into the progress.
 	postpone string
-	// park takes such an object too.
+	// park takes the same. A negative wait never ends.
 	park string
 }
 
 // newLaneSQL returns the statements for the destination called name, one of all.
-func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, keep, tapped bool) laneSQL {
+func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, keep bool) laneSQL {
 	// Every row that a forwarder has touched lists all destinations, so that Admin
 	// can tell without any configuration whether it is finished.
 	fresh, others, everyone := map[string]any{}, map[string]any{}, map[string]any{}
@@ -51,7 +51,7 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		"{{mine}}", `(progress->'`+name+`')`, "{{name}}", `'`+name+`'`,
 		"{{fresh}}", jsonLiteral(fresh), "{{others}}", jsonLiteral(others), "{{everyone}}", jsonLiteral(everyone),
 		// A row stays while it is parked for a destination that is no longer listed.
-		"{{unparked}}", `not progress @? '$.*.parked'`,
+		"{{unparked}}", `not (progress - '`+name+`') @? '$.*.parked'`,
 	).Replace
 	const claims = `coalesce(({{mine}}->'claims')::int, 0)`
 	merge := func(object string) string {
@@ -74,14 +74,7 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 				coalesce({{mine}}, '{}') || jsonb_build_object('due', {{until}}, 'claims', ` + claims + ` + 1)) end`),
 		Extend: merge(`jsonb_build_object('due', {{until}})`),
 		Columns: storedColumns + expand(`, created_at, greatest(created_at, due_at), statement_timestamp(),
-			case when {{mine}} ?| array['done', 'failures'] then {{mine}}::text else '' end, `),
-	}
-	// The last column says that this is the first claim of the row by anyone,
-	// which only best-effort destinations ask.
-	if tapped {
-		t.Columns += expand(claims + ` = 1 and progress - {{name}} = {{fresh}} - {{name}}`)
-	} else {
-		t.Columns += `false`
+			case when {{mine}} ?| array['done', 'failures'] then {{mine}}::text else '' end`),
 	}
 
 	kept, returning := "", "id"
@@ -90,6 +83,7 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		kept = s.SQL(`, kept as (insert into {{schema}}.outbox_sent (id, created_at, topic, headers, payload)
 			select id, created_at, topic, headers, payload from gone)`)
 	}
+	const afterWait = `clock_timestamp() + $4::bigint * interval '1 microsecond'`
 	update := `update ` + t.Name + ` set `
 	q := laneSQL{
 		table: t,
@@ -100,9 +94,9 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 				where (select count(*) from gone) < cardinality($1::bigint[]) and ` + t.Fence() + ` and id not in (select id from gone)
 				returning 1)
 			select (select count(*) from gone) + (select count(*) from marked)`,
-		postpone: update + merge(`$5::jsonb || jsonb_build_object('due', clock_timestamp() + $4::bigint * interval '1 microsecond')`) +
-			` where ` + t.Fence(),
-		park: update + merge(`$4::jsonb || jsonb_build_object('due', 'infinity', 'parked', now())`) + ` where ` + t.Fence(),
+		postpone: update + merge(`$5::jsonb || jsonb_build_object('due', `+afterWait+`)`) + ` where ` + t.Fence(),
+		park: update + merge(`jsonb_build_object('parked', now()) || $5::jsonb ||
+			jsonb_build_object('due', case when $4::bigint < 0 then 'infinity' else `+afterWait+` end)`) + ` where ` + t.Fence(),
 	}
 	if t.Shared {
 		q.lock = `select count(*) from (select from ` + t.Name + ` where id = any($1::bigint[]) order by id for update) as locked`

@@ -155,7 +155,7 @@ func TestAParkedMessageCostsNextToNothing(t *testing.T) {
 
 	calls, before, began := b.called(), statements.Load(), time.Now()
 	testenv.Eventually(t, "the idle forwarder to look 30 times", func() bool { return statements.Load() >= before+30 })
-	assert.Equal(t, calls, b.called())
+	assert.LessOrEqual(t, b.called()-calls, 1+int(time.Since(began)/(5*time.Second)), "calls to the destination")
 	// Load can only lower the rate.
 	assert.Less(t, float64(statements.Load()-before)/time.Since(began).Seconds(), 50.0, "round trips a second")
 }
@@ -206,6 +206,50 @@ func TestAnOutageLongerThanAnyRetryLimitParksNothing(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAnOutageThatBeginsAtTheLastMessageHoldsItOnlyWhileItLasts(t *testing.T) {
+	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
+		var down atomic.Bool
+		down.Store(true)
+		b.refuse = func(msg *message.Message) error {
+			if msg.UUID == "m0009" && down.Load() {
+				return errDown
+			}
+			return nil
+		}
+		msgs := series(10, 10)
+		o.write(msgs...)
+		o.run(to(p))
+		o.settles(0, 1)
+		parked := o.parked()[0]
+		testenv.Eventually(t, "another try", func() bool {
+			return o.count(`select (progress->'default'->>'failures')::int from pgmill.outbox`) > parked.Attempts
+		})
+		now := o.parked()[0]
+		assert.Equal(t, []any{parked.At, parked.Attempts}, []any{now.At, now.Attempts})
+
+		down.Store(false)
+		testenv.Eventually(t, "the outbox to empty", func() bool { return o.count(`select count(*) from pgmill.outbox`) == 0 })
+		assert.ElementsMatch(t, idsOf(msgs), b.ids())
+	})
+}
+
+func TestAMessageRefusedAmidTrafficIsParkedForGood(t *testing.T) {
+	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
+		b.refuse = refusing(errRefused, "bad")
+		o.write(keyed("a", "bad"))
+		c := to(p)
+		c.MaxAttempts = 10
+		o.run(c)
+		more := 0
+		testenv.Eventually(t, "the tries to end", func() bool {
+			more++
+			o.write(keyed("b", fmt.Sprint("good", more)))
+			return o.count(`select count(*) from pgmill.outbox where progress->'default'->>'due' = 'infinity'`) == 1
+		})
+		assert.Equal(t, "bad", o.parked()[0].Message.UUID)
+	})
 }
 
 func TestAnOutageWithBriefRecoveriesParksNothing(t *testing.T) {

@@ -20,34 +20,60 @@ const (
 	maxOutageDelay = 5 * time.Second
 	// Such messages are retried at most this often, taken together.
 	minRetrySpacing = 200 * time.Microsecond
+
+	// A parked message may be the victim of an outage until this many of its refusals
+	// are confirmed. So it is still tried, ever less often, up to maxParkedDelay apart.
+	confirmations  = 3
+	maxParkedDelay = time.Minute
+	// forever is the wait of a message that is left to an operator.
+	forever time.Duration = -time.Microsecond
 )
 
-// nextRecord returns the new record of a job that was not delivered.
-func (l *lane) nextRecord(j *job) (r record, park bool) {
-	c := &j.Value
-	if j.Outcome == feed.Released {
-		return record{}, false
-	}
-	r = record{Failures: c.Failures + 1, Attempts: c.Attempts, Error: failure.Text(c.failure)}
-	if c.blamed {
-		r.Attempts++
-		park = failure.IsPermanent(c.failure) || r.Attempts >= l.forwarder.config.MaxAttempts
-	}
-	return r, park
+// verdict is what becomes of a job that was not delivered.
+type verdict struct {
+	record
+	blamed, parked bool
 }
 
-func (l *lane) wait(r record, blamed bool) time.Duration {
+func (l *lane) judge(j *job) verdict {
+	c := &j.Value
+	if j.Outcome == feed.Released {
+		return verdict{}
+	}
+	v := verdict{record: c.record, blamed: c.blame != blameless, parked: !c.Parked.IsZero()}
+	v.Failures, v.Error = v.Failures+1, failure.Text(c.failure)
+	if v.blamed && !v.parked {
+		v.Attempts++
+		v.parked = failure.IsPermanent(c.failure) || v.Attempts >= l.forwarder.config.MaxAttempts
+	}
+	switch c.blame {
+	case confirmed:
+		v.Confirmed++
+	case certain:
+		v.Confirmed = confirmations
+	}
+	return v
+}
+
+// wait returns how long a job waits for its next try.
+func (l *lane) wait(j *job, v verdict) time.Duration {
 	c := l.forwarder.config
 	switch {
-	case r.Failures == 0:
+	case v.Failures == 0:
 		return 0
-	case blamed:
-		return retry.Delay(r.Attempts, c.RetryDelay, c.MaxRetryDelay)
+	case v.parked && v.Confirmed >= confirmations:
+		return forever
+	case v.parked && v.Parked.IsZero():
+		return maxOutageDelay
+	case v.parked:
+		return min(max(j.Value.claimed.Sub(v.Parked), maxOutageDelay), maxParkedDelay)
+	case v.blamed:
+		return retry.Delay(v.Attempts, c.RetryDelay, c.MaxRetryDelay)
 	}
 	// The oldest due rows go first. However many are failing, their retries must
 	// leave the workers time to reach the rows behind them.
 	spacing := max(minRetrySpacing, 2*doubtPause/time.Duration(c.Concurrency*c.BatchSize))
-	backoff := retry.Delay(r.Failures, c.RetryDelay, min(c.MaxRetryDelay, maxOutageDelay))
+	backoff := retry.Delay(v.Failures, c.RetryDelay, min(c.MaxRetryDelay, maxOutageDelay))
 	return max(backoff, time.Duration(l.health.failing())*spacing)
 }
 
@@ -58,10 +84,6 @@ func (r record) json() string {
 
 // settle records deliveries, failures and hand-backs in one round trip.
 func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error) {
-	type verdict struct {
-		record
-		blamed bool
-	}
 	b := sidepool.NewBatch()
 	l.queueLock(b, jobs)
 	done := make([]*job, 0, len(jobs))
@@ -70,18 +92,21 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 	for _, j := range jobs {
 		if j.Outcome == feed.Done {
 			done = append(done, j)
-		} else if r, park := l.nextRecord(j); park {
+		} else if v := l.judge(j); v.parked {
+			wait := l.wait(j, v)
+			if wait == forever {
+				l.health.forget(j)
+			}
 			parked[j] = new(int64)
-			b.Queue(l.sql.park, feed.Group[claim]{j}.Args(r.json())...).Exec(sidepool.Affected(parked[j]))
+			b.Queue(l.sql.park, feed.Group[claim]{j}.Args(wait.Microseconds(), v.json())...).Exec(sidepool.Affected(parked[j]))
 		} else {
-			v := verdict{r, j.Value.blamed}
 			postponed[v] = append(postponed[v], j)
 		}
 	}
 	acked := l.queueAcks(b, done)
 	for v, alike := range postponed {
 		for _, g := range feed.Groups(alike) {
-			b.Queue(l.sql.postpone, g.Args(l.wait(v.record, v.blamed).Microseconds(), v.json())...)
+			b.Queue(l.sql.postpone, g.Args(l.wait(g[0], v).Microseconds(), v.json())...)
 		}
 	}
 	if err := l.side.Send(ctx, b); err != nil {
@@ -92,10 +117,9 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 		if j.Outcome != feed.Failed {
 			continue
 		}
-		if rows := parked[j]; rows == nil {
+		if rows := parked[j]; rows == nil || !j.Value.Parked.IsZero() {
 			l.place.Retried(ctx)
 		} else if *rows > 0 {
-			l.health.forget(j)
 			l.place.SetAside(ctx, telemetry.Parked, 1)
 			l.logger.Error("Message is now parked, and holds back its key", j.Value.failure, watermill.LogFields{"message_uuid": j.Value.id, "id": j.ID})
 		}
