@@ -26,6 +26,7 @@ type bench struct {
 	scale    float64
 	peers    string
 	profile  string
+	costs    bool
 }
 
 func main() {
@@ -38,6 +39,7 @@ func main() {
 	flag.DurationVar(&b.shape.delay, "delay", 0, "added to each round trip to Postgres")
 	flag.StringVar(&b.peers, "peers", "", "the peers to run, with commas between; by default all")
 	flag.StringVar(&b.profile, "cpuprofile", "", "file for a profile of pgmill's last trial")
+	flag.BoolVar(&b.costs, "costs", false, "print what a message costs in each trial: WAL bytes, and this program's CPU time")
 	flag.Parse()
 	if err := b.run(*only); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)

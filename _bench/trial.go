@@ -39,14 +39,14 @@ type trial struct {
 	fail     context.CancelCauseFunc
 	url      string
 	admin    *pgxpool.Pool // For set-up and checks.
-	profiled bool
+	side     string
 	result   float64
 	cleanUps []func()
 }
 
 // play returns the trial's result: a rate, unless the side says otherwise.
 func (b *bench) play(s side, sh shape) (float64, error) {
-	t := &trial{bench: b, profiled: b.profile != "" && s.name == "pgmill"}
+	t := &trial{bench: b, side: s.name}
 	t.workload = newWorkload(max(int(float64(s.messages)*b.scale), 1), sh)
 	ctx, cancel := context.WithTimeout(b.ctx, trialTimeout)
 	defer cancel()
@@ -196,11 +196,14 @@ func (t *trial) until(condition string) {
 func (t *trial) timed(work func()) {
 	t.exec(`checkpoint`)
 	runtime.GC()
-	if t.profiled {
+	if t.profile != "" && t.side == "pgmill" {
 		file := must(os.Create(t.profile))(t)
 		t.closeLater(file)
 		t.check(pprof.StartCPUProfile(file))
 		defer pprof.StopCPUProfile()
+	}
+	if t.costs {
+		defer t.measureCosts()()
 	}
 	began := time.Now()
 	work()

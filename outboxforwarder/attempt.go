@@ -60,7 +60,7 @@ func (l *lane) attempt(w *feed.Work[claim]) *attempt {
 		j.Value.stored, j.Value.msg = stored{}, nil
 	}
 	switch {
-	case w.Interrupted():
+	case w.Interrupted(), a.halted && a.err == nil:
 	case a.halted:
 		w.Pause = l.outage.Failed(a.err)
 	case a.delivered > 0:
@@ -158,6 +158,8 @@ func (a *attempt) try(jobs []*job) (decided bool) {
 		a.succeed(began, outcome, jobs...)
 	case results != nil:
 		a.judgeEach(began, jobs, results)
+	case errors.Is(err, errOutrun):
+		a.halted = true
 	case a.work.Interrupted() || isOutage(err):
 		a.halt(jobs[0], err)
 	case len(jobs) > 1:

@@ -78,7 +78,7 @@ func (f *Forwarder) newLane(d *destination, side *sidepool.Pool) *lane {
 		l.tap = startTap(d)
 	}
 	l.feed = feed.New(feed.Config[claim]{
-		DB: side, Table: l.sql.table, Load: l.load, Settle: l.settle,
+		DB: side, Table: l.sql.table, Load: l.load, Settle: l.settle, Atomic: d.joins,
 		Fields: func(c *claim, dest []any) []any {
 			return append(c.fields(dest), &c.created, &c.ready, &c.claimed, &c.recordJSON)
 		},

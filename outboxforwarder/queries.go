@@ -51,11 +51,13 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		"{{mine}}", `(progress->'`+name+`')`, "{{name}}", `'`+name+`'`,
 		"{{fresh}}", jsonLiteral(fresh), "{{others}}", jsonLiteral(others), "{{everyone}}", jsonLiteral(everyone),
 		// A row stays while it is parked for a destination that is no longer listed.
-		"{{unparked}}", `not (progress - '`+name+`') @? '$.*.parked'`,
+		"{{unparked}}", `(progress is null or not (progress - '`+name+`') @? '$.*.parked')`,
+		// A row that was only read has no progress yet.
+		"{{listed}}", `(`+jsonLiteral(fresh)+` || coalesce(progress, '{}'))`,
 	).Replace
 	const claims = `coalesce(({{mine}}->'claims')::int, 0)`
 	merge := func(object string) string {
-		return expand(`progress = jsonb_set(progress, array[{{name}}], {{mine}} || ` + object + `)`)
+		return expand(`progress = jsonb_set({{listed}}, array[{{name}}], coalesce({{mine}}, '{}') || ` + object + `)`)
 	}
 
 	t := feed.Table{
@@ -70,7 +72,7 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		// Nearly every claim is a row's first, whose progress is built once for all.
 		Claim: expand(`progress = case when progress is null
 			then (select {{fresh}} || jsonb_build_object({{name}}, jsonb_build_object('due', {{until}}, 'claims', 1)))
-			else jsonb_set({{fresh}} || progress, array[{{name}}],
+			else jsonb_set({{listed}}, array[{{name}}],
 				coalesce({{mine}}, '{}') || jsonb_build_object('due', {{until}}, 'claims', ` + claims + ` + 1)) end`),
 		Extend: merge(`jsonb_build_object('due', {{until}})`),
 		Columns: storedColumns + expand(`, created_at, greatest(created_at, due_at), statement_timestamp(),
@@ -87,16 +89,16 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 	update := `update ` + t.Name + ` set `
 	q := laneSQL{
 		table: t,
-		// Marking a row done raises its claims too, so that it is acked only once.
-		ack: `with gone as (delete from ` + t.Name + ` where ` + t.Fence() + expand(` and progress @> {{others}} and {{unparked}}`) + `
+		// Each of these raises the claims too, so that a row is settled only once.
+		ack: `with gone as (delete from ` + t.Name + ` where ` + t.Fence() + expand(` and coalesce(progress, '{}') @> {{others}} and {{unparked}}`) + `
 				returning ` + returning + `)` + kept + `,
-			marked as (` + update + expand(`progress = jsonb_set(progress, array[{{name}}], jsonb_build_object('done', true, 'claims', $2::int + 1))`) + `
+			marked as (` + update + expand(`progress = jsonb_set({{listed}}, array[{{name}}], jsonb_build_object('done', true, 'claims', $2::int + 1))`) + `
 				where (select count(*) from gone) < cardinality($1::bigint[]) and ` + t.Fence() + ` and id not in (select id from gone)
 				returning 1)
 			select (select count(*) from gone) + (select count(*) from marked)`,
-		postpone: update + merge(`$5::jsonb || jsonb_build_object('due', `+afterWait+`)`) + ` where ` + t.Fence(),
+		postpone: update + merge(`$5::jsonb || jsonb_build_object('claims', $2::int + 1, 'due', `+afterWait+`)`) + ` where ` + t.Fence(),
 		park: update + merge(`jsonb_build_object('parked', now()) || $5::jsonb ||
-			jsonb_build_object('due', case when $4::bigint < 0 then 'infinity' else `+afterWait+` end)`) + ` where ` + t.Fence(),
+			jsonb_build_object('claims', $2::int + 1, 'due', case when $4::bigint < 0 then 'infinity' else `+afterWait+` end)`) + ` where ` + t.Fence(),
 	}
 	if t.Shared {
 		q.lock = `select count(*) from (select from ` + t.Name + ` where id = any($1::bigint[]) order by id for update) as locked`

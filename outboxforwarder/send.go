@@ -2,6 +2,7 @@ package outboxforwarder
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -11,10 +12,11 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
-	"github.com/pgmill/pgmill/internal/lease"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
 )
+
+var errOutrun = errors.New("another forwarder has taken some of these rows")
 
 // send gives jobs to the destination, and returns their outcome if it took them.
 func (l *lane) send(ctx context.Context, jobs []*job) (feed.Outcome, error) {
@@ -79,7 +81,7 @@ func (l *lane) handOver(ctx context.Context, jobs []*job) error {
 		if err := tx.SendBatch(ctx, b).Close(); err != nil || *acked == int64(len(jobs)) {
 			return err
 		}
-		return lease.ErrLost
+		return errOutrun
 	})
 	if refused != nil {
 		return refused

@@ -1,7 +1,9 @@
 package feed
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -20,14 +22,18 @@ type Config[T any] struct {
 	Table Table
 	// Fields appends the scan targets for Table.Columns.
 	Fields func(value *T, dest []any) []any
-	// Load finishes reading a claimed row and returns the bytes it occupies. It
-	// sees the rows of a key in order.
+	// Load finishes reading a claimed row and returns the bytes it occupies.
 	Load func(*Job[T]) int
 	// Settle records the jobs' outcomes in one fenced transaction, and reports
 	// whether every Done job matched its row. After an error it is called again.
 	Settle func(ctx context.Context, jobs []*Job[T]) (matched bool, err error)
 	// Repair, if set, may mend the cause of a failed fetch.
 	Repair func(ctx context.Context, err error)
+
+	// Atomic says that work settles its rows, fenced, in the transaction that has
+	// its effects. A lease then only keeps readers out of each other's way, so
+	// rows are just read for as long as all goes well.
+	Atomic bool
 
 	Workers           int
 	MaxRows, MaxBytes int
@@ -74,6 +80,7 @@ type Job[T any] struct {
 	table  uint32
 	row    backlog.Row
 	bytes  int
+	leased bool
 	ending bool // No longer to be renewed. Guarded by Feed.renewing.
 
 	// Guarded by Feed.mu.
@@ -116,6 +123,7 @@ type Feed[T any] struct {
 	jobs      map[int64]*Job[T] // Claimed and not yet settled.
 	unsettled []*Job[T]         // Finished, for the settler.
 	window    window
+	claims    claims
 	active    int  // Jobs waiting or running.
 	bytes     int  // Their size.
 	idle      int  // Workers waiting in take.
@@ -145,6 +153,7 @@ func (f *Feed[T]) take(dst []*Job[T], limit int, cancel context.CancelCauseFunc)
 	defer f.mu.Unlock()
 	for {
 		if taken := f.queue.Take(dst, min(limit, f.window.depth)); len(taken) > len(dst) {
+			slices.SortFunc(taken, func(a, b *Job[T]) int { return cmp.Compare(a.ID, b.ID) })
 			if f.start(taken[len(dst):], cancel) {
 				if f.idle > 0 && f.queue.Ready() {
 					f.work.Signal()
@@ -168,7 +177,7 @@ func (f *Feed[T]) take(dst []*Job[T], limit int, cancel context.CancelCauseFunc)
 func (f *Feed[T]) start(jobs []*Job[T], cancel context.CancelCauseFunc) bool {
 	now, valid := time.Now(), true
 	for _, j := range jobs {
-		valid = valid && (now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
+		valid = valid && (!j.leased || now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
 		j.state, j.since, j.cancel = running, now, cancel
 	}
 	if !valid {
@@ -205,6 +214,9 @@ func (f *Feed[T]) finish(j *Job[T]) {
 	f.bytes -= j.bytes
 	if j.Outcome < Done {
 		f.index.Break(j.row.Key)
+		if !j.leased {
+			f.claims.contendedUntil = time.Now().Add(contention)
+		}
 	}
 	f.index.Finished(j.row.Key, f.clock.now())
 	if f.unsettled = append(f.unsettled, j); len(f.unsettled) == 1 || f.settleNow(j) {

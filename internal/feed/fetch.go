@@ -15,8 +15,6 @@ const (
 	minStride = 64
 	// While there is other work, held rows are looked at no more often than this.
 	busyCheckEvery = 100 * time.Millisecond
-	// contention is how long a sign of another reader is remembered.
-	contention = 10 * time.Second
 	// A job that has waited this long behind slow ones goes back for another replica.
 	minPatience = time.Second
 )
@@ -26,9 +24,6 @@ type fetcher[T any] struct {
 	*Feed[T]
 	scanner
 	checked, checkAfter time.Time
-	contendedUntil      time.Time
-	outrun              bool      // Most of the last claim was missed.
-	stride              int       // How many rows to look at then. It grows while that goes on.
 	reviewAt            time.Time // When to look for jobs that have waited too long.
 }
 
@@ -38,22 +33,8 @@ func newFetcher[T any](f *Feed[T]) *fetcher[T] {
 	return r
 }
 
-// room returns how many rows to claim now. It lets the window half empty first,
-// for the sake of large claims, unless a worker has nothing to do.
-func (f *Feed[T]) room() int {
-	rows := f.window.rows()
-	free := rows - f.active
-	switch {
-	case f.stopped || free <= 0 || f.bytes >= f.MaxBytes || len(f.jobs) >= 3*max(rows, f.MaxRows):
-		return 0
-	case 2*free >= rows && 2*f.bytes <= f.MaxBytes, f.idle > 0 && !f.queue.Ready():
-		return free
-	}
-	return 0
-}
-
 func (f *Feed[T]) kickFetcher() {
-	if f.room() > 0 && (!f.starved || f.index.Ready()) {
+	if room, _ := f.room(); room > 0 && (!f.starved || f.index.Ready()) {
 		kick(f.fetchKick)
 	}
 }
@@ -62,6 +43,7 @@ func (r *fetcher[T]) run(waker Waker) {
 	outage := retry.Outage{Logger: r.Logger, What: "fetch messages"}
 	timer := time.NewTimer(0)
 	defer timer.Stop()
+	defer r.awaitClaims()
 	for {
 		next, err := r.step(r.life, waker)
 		signals, kicks := waker.Signals(), r.fetchKick
@@ -91,7 +73,9 @@ func (r *fetcher[T]) step(ctx context.Context, waker Waker) (time.Time, error) {
 	r.mu.Lock()
 	r.review(now)
 	r.index.Ripen(r.clock.now())
-	room, ready, empty, stale := r.room(), r.index.Ready(), r.index.Empty(), r.index.Stale()
+	room, bytes := r.room()
+	window := r.window.rows()
+	ready, empty, stale, claims := r.index.Ready(), r.index.Empty(), r.index.Stale(), r.claims
 	checkAt, dueAt := r.clock.local(r.index.NextCheck()), r.clock.local(r.index.NextDue())
 	r.starved = room > 0 && !ready
 	r.mu.Unlock()
@@ -102,6 +86,11 @@ func (r *fetcher[T]) step(ctx context.Context, waker Waker) (time.Time, error) {
 		checkAt = latest(checkAt, r.checked.Add(busyCheckEvery))
 	}
 	switch {
+	case claims.err != nil:
+		return now, r.claimError()
+	case room == 0 && r.behind && claims.count > 0 && claims.ahead < window:
+		// The time is free, and the next claim need not wait for it.
+		return now, r.scan(ctx)
 	case room == 0:
 		return r.reviewAt, nil
 	case stale || !now.Before(r.resetAt()) && (!empty || !now.Before(scanAt)):
@@ -109,10 +98,11 @@ func (r *fetcher[T]) step(ctx context.Context, waker Waker) (time.Time, error) {
 		return now, nil
 	case !now.Before(checkAt):
 		return now, r.check(ctx)
-	case ready && r.outrun:
+	case ready && claims.outrun:
 		return now, r.catchUp(ctx)
 	case ready:
-		return now, r.claim(ctx)
+		r.claim(ctx, r.table, room, bytes)
+		return now, nil
 	case !now.Before(scanAt):
 		return now, r.scan(ctx)
 	}
@@ -135,7 +125,8 @@ func (r *fetcher[T]) once(ctx context.Context) error {
 			return err
 		}
 		for ready := true; ready; {
-			if err := r.claim(ctx); err != nil {
+			r.claim(ctx, r.table, r.MaxRows, r.MaxBytes)
+			if err := r.claimError(); err != nil {
 				return err
 			}
 			r.mu.Lock()
@@ -180,8 +171,11 @@ func (r *fetcher[T]) check(ctx context.Context) error {
 
 // catchUp looks at the next rows in line, which another reader has probably taken.
 func (r *fetcher[T]) catchUp(ctx context.Context) error {
-	r.outrun, r.stride = false, min(4*r.stride+minStride, checkRows)
-	return r.look(ctx, func() []backlog.Row { return r.index.Oldest(r.stride) })
+	return r.look(ctx, func() []backlog.Row {
+		c := &r.claims
+		c.outrun, c.stride = false, min(4*c.stride+minStride, checkRows)
+		return r.index.Oldest(c.stride)
+	})
 }
 
 func (r *fetcher[T]) look(ctx context.Context, choose func() []backlog.Row) error {
@@ -195,60 +189,4 @@ func (r *fetcher[T]) look(ctx context.Context, choose func() []backlog.Row) erro
 		r.index.Checked(asked, found, r.clock.now())
 	}
 	return err
-}
-
-func (r *fetcher[T]) claim(ctx context.Context) error {
-	asked := time.Now()
-	contended := asked.Before(r.contendedUntil)
-	r.mu.Lock()
-	picked := r.index.Pick(r.room(), r.MaxBytes-r.bytes, contended)
-	r.mu.Unlock()
-	if len(picked) == 0 {
-		return nil
-	}
-	claimed, err := r.queryClaim(ctx, picked, r.table, contended)
-	took := time.Since(asked)
-	r.barren = r.barren && len(claimed) == 0
-	if r.outrun = 2*len(claimed) < len(picked); !r.outrun {
-		r.stride = 0
-	}
-
-	var found map[int64]backlog.Row
-	if err == nil && len(claimed) < len(picked) {
-		r.contendedUntil = asked.Add(contention)
-		missed := slices.DeleteFunc(slices.Clone(picked), func(row backlog.Row) bool { return claimed[row.ID] != nil })
-		found, err = r.queryLook(ctx, missed)
-	} else if err != nil {
-		// Whoever has the turn may be stuck.
-		r.contendedUntil = asked
-	}
-
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.window.claimed(took)
-	r.index.Depth = r.window.depth
-	now := r.clock.now()
-	for _, row := range picked {
-		if j := claimed[row.ID]; j != nil {
-			r.accept(j, row, asked)
-			continue
-		}
-		_, exists := found[row.ID]
-		r.index.Missed(row, !exists && err == nil, now)
-	}
-	r.work.Signal()
-	return err
-}
-
-func (f *Feed[T]) accept(j *Job[T], row backlog.Row, asked time.Time) {
-	j.row, j.since = row, asked
-	f.jobs[j.ID] = j
-	f.active++
-	f.bytes += j.bytes
-	f.leases.Add(j, asked)
-	if f.stopped || f.index.Broken(row.Key) {
-		f.finish(j)
-	} else {
-		f.queue.Push(row.Key, j.ID, j)
-	}
 }

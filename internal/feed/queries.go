@@ -13,11 +13,11 @@ import (
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
-type statements struct{ scan, look, claim, claimAlone, claimKeys, renew string }
+type statements struct{ scan, look, read, claim, claimAlone, claimKeys, renew string }
 
 func prepare(t Table) statements {
 	return statements{
-		scan: t.expand(scanSQL), look: t.expand(lookSQL),
+		scan: t.expand(scanSQL), look: t.expand(lookSQL), read: t.expand(readSQL),
 		claim: t.expand(claimSQL), claimAlone: t.expand(claimAloneSQL), claimKeys: t.expand(claimKeysSQL), renew: renewSQL(t),
 	}
 }
@@ -85,6 +85,8 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 	case contended && slices.ContainsFunc(rows, func(r backlog.Row) bool { return r.Key < 0 }):
 		b.Queue(turnSQL, f.Table.Name)
 		query = f.sql.claimKeys
+	case !contended && f.Atomic:
+		query = f.sql.read
 	case !contended && !f.Table.Shared:
 		b.Queue(impatienceSQL)
 		claimed, err := f.runClaim(ctx, b, f.sql.claimAlone, rows, table)
@@ -100,8 +102,9 @@ func (f *Feed[T]) runClaim(ctx context.Context, b *pgx.Batch, query string, rows
 	claimed := make(map[int64]*Job[T], len(rows))
 	b.Queue(query, idsOf(rows), f.Lease.Microseconds(), int64(table)).Query(func(result pgx.Rows) error {
 		var dest []any
+		leased := query != f.sql.read
 		for result.Next() {
-			j := &Job[T]{table: table}
+			j := &Job[T]{table: table, leased: leased}
 			dest = f.Fields(&j.Value, append(dest[:0], &j.ID, &j.Claims))
 			if err := result.Scan(dest...); err != nil {
 				return err

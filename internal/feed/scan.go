@@ -35,7 +35,6 @@ type scanner struct {
 	cursor backlog.Cursor
 	table  uint32
 	behind bool // The last scan stopped short of the table's end.
-	barren bool // Nothing has been claimed since.
 
 	scanAt, scanAfter time.Time
 	followUp, spacing time.Duration
@@ -51,6 +50,8 @@ type scanner struct {
 // behind the cursor: a delay that was shortened, a row put back by hand. After
 // an error nothing is trusted, as a failover can even take ids back.
 func (r *fetcher[T]) startOver(trusted bool) {
+	// A new scan would take the rows of a claim on its way for unclaimed.
+	r.awaitClaims()
 	r.mu.Lock()
 	r.index.Reset()
 	r.mu.Unlock()
@@ -77,11 +78,11 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 	var now int64
 	r.mu.Lock()
 	limit, roundTrip := min(max(2*r.window.rows(), minScanRows), maxScanRows), r.window.roundTrip
-	r.mu.Unlock()
-	if r.barren && r.behind {
+	if r.claims.barren && r.claims.count == 0 && r.behind {
 		limit = maxScanRows
 	}
-	r.barren = true
+	r.claims.barren = true
+	r.mu.Unlock()
 	for again := true; again; {
 		high := r.cursor.High
 		s, err := r.queryScan(ctx, &r.cursor, limit, r.cursor.Open() || r.behind)
@@ -105,14 +106,17 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 	}
 
 	r.mu.Lock()
-	r.index.High = r.cursor.High
+	if !r.index.Ready() {
+		r.claims.ahead = 0
+	}
+	r.index.High, r.claims.ahead = r.cursor.High, r.claims.ahead+len(rows)
 	for _, row := range rows {
 		if r.jobs[row.ID] != nil {
 			continue
 		}
 		r.index.Add(row, now)
 		if row.Due != 0 && row.Holds && r.caughtUp && r.began.Before(began.Add(-time.Second)) {
-			r.contendedUntil = began.Add(contention)
+			r.claims.contendedUntil = began.Add(contention)
 		}
 	}
 	r.mu.Unlock()
@@ -122,6 +126,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 
 // replace moves to a table that was dropped and made again, whose ids start over.
 func (r *fetcher[T]) replace(table uint32) error {
+	r.awaitClaims()
 	r.abort(lease.ErrLost)
 	r.mu.Lock()
 	busy := len(r.jobs) > 0

@@ -60,7 +60,7 @@ func (f *Feed[T]) settleLoop() {
 
 // settle tries until it succeeds, and reports false if the feed died first.
 func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
-	write := slices.DeleteFunc(slices.Clone(jobs), func(j *Job[T]) bool { return j.Outcome == Recorded })
+	write := slices.DeleteFunc(slices.Clone(jobs), func(j *Job[T]) bool { return j.Outcome == Recorded || j.Outcome == Released && !j.leased })
 	f.endRenewals(write)
 	matched, err := f.write(write)
 	for err != nil {

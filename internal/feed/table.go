@@ -105,6 +105,10 @@ const (
 		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= (select clock_timestamp())
 		returning {{id}}, {{claims}}, {{columns}}`
 
+	// For an Atomic feed. The lease is named so that all claims take the same arguments.
+	readSQL = `select {{id}}, {{claims}}, {{columns}} from {{table}}
+		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= (select clock_timestamp()) and $2::bigint > 0`
+
 	// Among competing feeds, a claim waits its turn and leaves alone the keys
 	// that another has begun. Neither is needed for safety: they save claiming
 	// rows only to hand them back.

@@ -54,34 +54,21 @@ func (q *Queue[K, T]) Push(key K, rank int64, work T) {
 }
 
 // Take appends up to limit pieces of work for one worker, who does them in
-// order and calls Done for each. Until then their keys go to nobody else.
+// order and calls Done for each. Until then their keys go to nobody else, so it
+// takes as few keys as it can.
 func (q *Queue[K, T]) Take(dst []T, limit int) []T {
-	// A key that this worker has begun may go on, in its turn by rank.
-	var begun minheap.Heap[*lane[T]]
-	for ; limit > 0; limit-- {
-		from := &q.ready
-		if !q.Ready() || begun.Len() > 0 && first(&begun) < first(from) {
-			from = &begun
+	for limit > 0 && q.Ready() {
+		_, l := q.ready.Pop()
+		n := min(limit, len(l.waiting))
+		for _, r := range l.waiting[:n] {
+			dst = append(dst, r.work)
 		}
-		if from.Len() == 0 {
-			break
-		}
-		_, l := from.Pop()
-		dst = append(dst, l.waiting[0].work)
-		l.waiting[0] = ranked[T]{}
-		l.waiting = l.waiting[1:]
-		l.running++
-		q.size--
-		if limit > 1 && len(l.waiting) > 0 {
-			begun.Push(l.waiting[0].rank, l)
-		}
+		clear(l.waiting[:n])
+		l.waiting, l.running = l.waiting[n:], n
+		q.size -= n
+		limit -= n
 	}
 	return dst
-}
-
-func first[T any](h *minheap.Heap[T]) int64 {
-	rank, _ := h.Peek()
-	return rank
 }
 
 // Done reports that one piece of a key's taken work has ended.
