@@ -98,7 +98,7 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 				l.health.forget(j)
 			}
 			parked[j] = new(int64)
-			b.Queue(l.sql.park, feed.Group[claim]{j}.Args(wait.Microseconds(), v.json())...).Exec(sidepool.Affected(parked[j]))
+			feed.Group[claim]{j}.Queue(b, l.sql.park, wait.Microseconds(), v.json()).Exec(sidepool.Affected(parked[j]))
 		} else {
 			postponed[v] = append(postponed[v], j)
 		}
@@ -106,7 +106,7 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 	acked := l.queueAcks(b, done)
 	for v, alike := range postponed {
 		for _, g := range feed.Groups(alike) {
-			b.Queue(l.sql.postpone, g.Args(l.wait(g[0], v).Microseconds(), v.json())...)
+			g.Queue(b, l.sql.postpone, l.wait(g[0], v).Microseconds(), v.json())
 		}
 	}
 	if err := l.side.Send(ctx, b); err != nil {
@@ -129,7 +129,7 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 
 func (l *lane) queueLock(b *pgx.Batch, jobs []*job) {
 	if l.sql.lock != "" {
-		b.Queue(l.sql.lock, feed.Group[claim](jobs).Args()[0])
+		b.Queue(l.sql.lock, feed.IDs(jobs))
 	}
 }
 
@@ -137,7 +137,7 @@ func (l *lane) queueLock(b *pgx.Batch, jobs []*job) {
 func (l *lane) queueAcks(b *pgx.Batch, jobs []*job) *int64 {
 	var total int64
 	for _, g := range feed.Groups(jobs) {
-		b.Queue(l.sql.ack, g.Args()...).QueryRow(func(row pgx.Row) error {
+		g.Queue(b, l.sql.ack).QueryRow(func(row pgx.Row) error {
 			var n int64
 			err := row.Scan(&n)
 			total += n

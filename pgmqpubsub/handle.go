@@ -136,6 +136,6 @@ func (s *subscription) count(ctx context.Context, j *job, attempts int) bool {
 	tally := pgmq.Tally{Attempts: attempts, Settled: j.Value.Settled}
 	var matched int64
 	b := sidepool.NewBatch()
-	b.Queue(s.sql.Count, feed.Group[claim]{j}.Args(pgmq.TallyArgs(tally)...)...).Exec(sidepool.Affected(&matched))
+	feed.Group[claim]{j}.Queue(b, s.sql.Count, pgmq.TallyArgs(tally)...).Exec(sidepool.Affected(&matched))
 	return s.side.Send(ctx, b) == nil && matched > 0
 }

@@ -57,18 +57,18 @@ func (s *subscription) record(ctx context.Context, jobs []*job, removal pgmq.Rem
 			acked = append(acked, j)
 		} else if v := s.judge(j); v.dead {
 			buried[j] = new(int64)
-			b.Queue(removal.Bury, feed.Group[claim]{j}.Args(pgmq.BuryArgs(v.Tally, j.Value.failure, j.Value.id)...)...).Exec(sidepool.Affected(buried[j]))
+			feed.Group[claim]{j}.Queue(b, removal.Bury, pgmq.BuryArgs(v.Tally, j.Value.failure, j.Value.id)...).Exec(sidepool.Affected(buried[j]))
 		} else {
 			postponed[v] = append(postponed[v], j)
 		}
 	}
 	var removed int64
 	for _, g := range feed.Groups(acked) {
-		b.Queue(removal.Ack, g.Args()...).Exec(sidepool.Affected(&removed))
+		g.Queue(b, removal.Ack).Exec(sidepool.Affected(&removed))
 	}
 	for v, alike := range postponed {
 		for _, g := range feed.Groups(alike) {
-			b.Queue(s.sql.Postpone, g.Args(pgmq.PostponeArgs(v.Tally, v.wait)...)...)
+			g.Queue(b, s.sql.Postpone, pgmq.PostponeArgs(v.Tally, v.wait)...)
 		}
 	}
 	if err := s.side.Send(ctx, b); err != nil {

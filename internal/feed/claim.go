@@ -29,6 +29,7 @@ type claims struct {
 	stride         int   // How many rows to look at then. It grows while that goes on.
 	barren         bool  // None has got a row since the last scan.
 	ahead          int   // About how many scanned rows are yet to be picked.
+	rush           int   // For how many more this feed is in a rush.
 	contendedUntil time.Time
 }
 
@@ -52,7 +53,8 @@ func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	asked, c := time.Now(), &f.claims
-	contended := asked.Before(c.contendedUntil)
+	rushing := c.rush > 0
+	contended := asked.Before(c.contendedUntil) && !rushing
 	picked := f.index.Pick(rows, bytes, contended)
 	if len(picked) == 0 {
 		return
@@ -66,12 +68,13 @@ func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
 	c.count, c.rows, c.bytes, c.last = c.count+1, c.rows+len(picked), c.bytes+size, accepted
 	f.goroutines.Go(func() {
 		defer close(accepted)
-		jobs, err := f.queryClaim(ctx, picked, table, contended)
+		jobs, err := f.queryClaim(ctx, picked, table, contended, rushing)
 		took := time.Since(asked)
-		var held map[int64]backlog.Row
+		var missed sighting
 		if err == nil && len(jobs) < len(picked) {
-			held, err = f.queryLook(ctx, slices.DeleteFunc(slices.Clone(picked), func(row backlog.Row) bool { return jobs[row.ID] != nil }))
+			missed, err = f.queryLook(ctx, slices.DeleteFunc(slices.Clone(picked), func(row backlog.Row) bool { return jobs[row.ID] != nil }), false)
 		}
+		held := missed.byID()
 		// What the earlier claim missed decides which of these may start.
 		if earlier != nil {
 			<-earlier
@@ -79,7 +82,7 @@ func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		c.count, c.rows, c.bytes = c.count-1, c.rows-len(picked), c.bytes-size
-		c.learn(len(picked), len(jobs), asked, err)
+		c.learn(len(picked), len(jobs), f.active == 0 && len(jobs) >= largeRows, asked, err)
 		f.window.claimed(took)
 		f.index.Depth = f.window.depth
 		now := f.clock.now()
@@ -96,7 +99,8 @@ func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
 	})
 }
 
-func (c *claims) learn(picked, got int, asked time.Time, err error) {
+// learn records a claim. awaited says that it was large and the workers had run dry.
+func (c *claims) learn(picked, got int, awaited bool, asked time.Time, err error) {
 	c.barren = c.barren && got == 0
 	if c.outrun = 2*got < picked; !c.outrun {
 		c.stride = 0
@@ -107,7 +111,18 @@ func (c *claims) learn(picked, got int, asked time.Time, err error) {
 	} else if got < picked {
 		c.contendedUntil = asked.Add(contention)
 	}
+	switch {
+	case c.outrun:
+		c.rush = 0
+	case awaited:
+		c.rush = rushMemory
+	default:
+		c.rush = max(c.rush-1, 0)
+	}
 }
+
+// wary reports whether a rush that is seen now is another feed's.
+func (c *claims) wary() bool { return c.count == 0 && c.rush == 0 }
 
 func (f *Feed[T]) accept(j *Job[T], row backlog.Row, asked time.Time) {
 	j.row, j.since = row, asked

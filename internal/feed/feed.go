@@ -1,7 +1,6 @@
 package feed
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -153,7 +152,7 @@ func (f *Feed[T]) take(dst []*Job[T], limit int, cancel context.CancelCauseFunc)
 	defer f.mu.Unlock()
 	for {
 		if taken := f.queue.Take(dst, min(limit, f.window.depth)); len(taken) > len(dst) {
-			slices.SortFunc(taken, func(a, b *Job[T]) int { return cmp.Compare(a.ID, b.ID) })
+			slices.SortFunc(taken, byID)
 			if f.start(taken[len(dst):], cancel) {
 				if f.idle > 0 && f.queue.Ready() {
 					f.work.Signal()

@@ -24,6 +24,7 @@ type fetcher[T any] struct {
 	*Feed[T]
 	scanner
 	checked, checkAfter time.Time
+	inTheWay            bool      // Of another feed's rush.
 	reviewAt            time.Time // When to look for jobs that have waited too long.
 }
 
@@ -88,6 +89,9 @@ func (r *fetcher[T]) step(ctx context.Context, waker Waker) (time.Time, error) {
 	switch {
 	case claims.err != nil:
 		return now, r.claimError()
+	case r.inTheWay:
+		r.inTheWay = false
+		return now, r.yield(ctx)
 	case room == 0 && r.behind && claims.count > 0 && claims.ahead < window:
 		// The time is free, and the next claim need not wait for it.
 		return now, r.scan(ctx)
@@ -171,6 +175,7 @@ func (r *fetcher[T]) check(ctx context.Context) error {
 
 // catchUp looks at the next rows in line, which another reader has probably taken.
 func (r *fetcher[T]) catchUp(ctx context.Context) error {
+	r.awaitClaims()
 	return r.look(ctx, func() []backlog.Row {
 		c := &r.claims
 		c.outrun, c.stride = false, min(4*c.stride+minStride, checkRows)
@@ -180,13 +185,14 @@ func (r *fetcher[T]) catchUp(ctx context.Context) error {
 
 func (r *fetcher[T]) look(ctx context.Context, choose func() []backlog.Row) error {
 	r.mu.Lock()
-	asked := choose()
+	asked, wary := choose(), r.claims.wary()
 	r.mu.Unlock()
-	found, err := r.queryLook(ctx, asked)
+	s, err := r.queryLook(ctx, asked, wary)
 	if err == nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.index.Checked(asked, found, r.clock.now())
+		r.index.Checked(asked, s.byID(), r.clock.now())
+		r.inTheWay = s.rushing && len(s.rows) < len(asked)
 	}
 	return err
 }

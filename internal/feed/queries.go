@@ -13,12 +13,17 @@ import (
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
-type statements struct{ scan, look, read, claim, claimAlone, claimKeys, renew string }
+type statements struct {
+	scan, look, read, claim, claimAlone, claimKeys, renew string
+	// identity is the same for feeds that compete for the same rows.
+	identity string
+}
 
 func prepare(t Table) statements {
 	return statements{
 		scan: t.expand(scanSQL), look: t.expand(lookSQL), read: t.expand(readSQL),
 		claim: t.expand(claimSQL), claimAlone: t.expand(claimAloneSQL), claimKeys: t.expand(claimKeysSQL), renew: renewSQL(t),
+		identity: t.Name + " " + t.Pending,
 	}
 }
 
@@ -29,15 +34,19 @@ type sighting struct {
 	ids     []int64       // Of all rows, in order.
 	rows    []backlog.Row // The pending ones.
 	writers []string
+	rushing bool // Another feed is in a rush, if that was asked.
 }
 
-func (f *Feed[T]) sight(ctx context.Context, query string, args ...any) (sighting, error) {
+func (f *Feed[T]) sight(ctx context.Context, wary bool, query string, args ...any) (sighting, error) {
 	var s sighting
 	var keys, dues []int64
 	var holds []bool
 	var sizes []int32
 	b := sidepool.NewBatch()
 	b.Queue(query, args...).QueryRow(sidepool.Into(&s.table, &s.now, &s.ids, &keys, &dues, &holds, &sizes, &s.writers))
+	if wary {
+		f.queueIsRushing(b, &s.rushing)
+	}
 	if err := f.DB.Send(ctx, b); err != nil {
 		return s, err
 	}
@@ -52,22 +61,25 @@ func (f *Feed[T]) sight(ctx context.Context, query string, args ...any) (sightin
 	return s, nil
 }
 
-func (f *Feed[T]) queryScan(ctx context.Context, c *backlog.Cursor, limit int, writers bool) (sighting, error) {
+func (f *Feed[T]) queryScan(ctx context.Context, c *backlog.Cursor, limit int, behind, wary bool) (sighting, error) {
 	from, to := []int64{}, []int64{}
 	for _, span := range c.Due() {
 		from, to = append(from, span.From), append(to, span.To)
 	}
-	return f.sight(ctx, f.sql.scan, c.High, limit, from, to, writers)
+	return f.sight(ctx, wary && behind, f.sql.scan, c.High, limit, from, to, c.Open() || behind)
 }
 
-// queryLook returns those of the rows that still exist, by id.
-func (f *Feed[T]) queryLook(ctx context.Context, rows []backlog.Row) (map[int64]backlog.Row, error) {
-	s, err := f.sight(ctx, f.sql.look, idsOf(rows))
+// queryLook finds those of the rows that still exist.
+func (f *Feed[T]) queryLook(ctx context.Context, rows []backlog.Row, wary bool) (sighting, error) {
+	return f.sight(ctx, wary, f.sql.look, idsOf(rows))
+}
+
+func (s sighting) byID() map[int64]backlog.Row {
 	found := make(map[int64]backlog.Row, len(s.rows))
 	for _, r := range s.rows {
 		found[r.ID] = r
 	}
-	return found, err
+	return found
 }
 
 func idsOf(rows []backlog.Row) []int64 {
@@ -79,11 +91,14 @@ func idsOf(rows []backlog.Row) []int64 {
 }
 
 // queryClaim leases those of the rows that are free, and returns them by id.
-func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint32, contended bool) (map[int64]*Job[T], error) {
+func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint32, contended, rushing bool) (map[int64]*Job[T], error) {
 	b, query := sidepool.NewBatch(), f.sql.claim
+	if rushing {
+		b.Queue(announceSQL, f.sql.identity)
+	}
 	switch {
 	case contended && slices.ContainsFunc(rows, func(r backlog.Row) bool { return r.Key < 0 }):
-		b.Queue(turnSQL, f.Table.Name)
+		b.Queue(turnSQL, f.sql.identity)
 		query = f.sql.claimKeys
 	case !contended && f.Atomic:
 		query = f.sql.read
@@ -100,19 +115,27 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 
 func (f *Feed[T]) runClaim(ctx context.Context, b *pgx.Batch, query string, rows []backlog.Row, table uint32) (map[int64]*Job[T], error) {
 	claimed := make(map[int64]*Job[T], len(rows))
-	b.Queue(query, idsOf(rows), f.Lease.Microseconds(), int64(table)).Query(func(result pgx.Rows) error {
-		var dest []any
-		leased := query != f.sql.read
-		for result.Next() {
-			j := &Job[T]{table: table, leased: leased}
-			dest = f.Fields(&j.Value, append(dest[:0], &j.ID, &j.Claims))
-			if err := result.Scan(dest...); err != nil {
-				return err
+	leased, ids := query != f.sql.read, idsOf(rows)
+	slices.Sort(ids)
+	parts := [][]int64{ids}
+	// That one must see all the rows of a key at once.
+	if query != f.sql.claimKeys {
+		parts = atRanges(ids, func(id int64) int64 { return id })
+	}
+	for _, part := range parts {
+		queueByID(b, query, part, f.Lease.Microseconds(), int64(table)).Query(func(result pgx.Rows) error {
+			var dest []any
+			for result.Next() {
+				j := &Job[T]{table: table, leased: leased}
+				dest = f.Fields(&j.Value, append(dest[:0], &j.ID, &j.Claims))
+				if err := result.Scan(dest...); err != nil {
+					return err
+				}
+				claimed[j.ID] = j
 			}
-			claimed[j.ID] = j
-		}
-		return result.Err()
-	})
+			return result.Err()
+		})
+	}
 	if err := f.DB.Send(ctx, b); err != nil {
 		return nil, err
 	}
@@ -129,7 +152,7 @@ func (f *Feed[T]) renew(ctx context.Context, jobs []*Job[T]) (renewed, lost []*J
 	defer f.renewing.Unlock()
 	b := sidepool.NewBatch()
 	for _, g := range Groups(slices.DeleteFunc(jobs, func(j *Job[T]) bool { return j.ending })) {
-		b.Queue(f.sql.renew, g.Args(f.Lease.Microseconds())...).QueryRow(func(row pgx.Row) error {
+		g.Queue(b, f.sql.renew, f.Lease.Microseconds()).QueryRow(func(row pgx.Row) error {
 			var extended, ours []int64
 			err := row.Scan(&extended, &ours)
 			slices.Sort(extended)
@@ -146,32 +169,6 @@ func (f *Feed[T]) renew(ctx context.Context, jobs []*Job[T]) (renewed, lost []*J
 	}
 	err = f.DB.Send(ctx, b)
 	return renewed, lost, err
-}
-
-// Group is jobs that one fenced statement can address.
-type Group[T any] []*Job[T]
-
-// Groups splits jobs by fence. Nearly always there is one group, and a statement
-// on it needs no join, whose plan could go wrong.
-func Groups[T any](jobs []*Job[T]) []Group[T] {
-	var groups []Group[T]
-	for _, j := range jobs {
-		i := slices.IndexFunc(groups, func(g Group[T]) bool { return g[0].Claims == j.Claims && g[0].table == j.table })
-		if i < 0 {
-			i, groups = len(groups), append(groups, nil)
-		}
-		groups[i] = append(groups[i], j)
-	}
-	return groups
-}
-
-// Args returns the arguments of Table.Fence, followed by more.
-func (g Group[T]) Args(more ...any) []any {
-	ids := make([]int64, len(g))
-	for i, j := range g {
-		ids[i] = j.ID
-	}
-	return append([]any{ids, g[0].Claims, int64(g[0].table)}, more...)
 }
 
 // clock follows the database's clock from behind, in microseconds.

@@ -82,10 +82,11 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 		limit = maxScanRows
 	}
 	r.claims.barren = true
+	wary, rushing := r.claims.wary(), false
 	r.mu.Unlock()
 	for again := true; again; {
 		high := r.cursor.High
-		s, err := r.queryScan(ctx, &r.cursor, limit, r.cursor.Open() || r.behind)
+		s, err := r.queryScan(ctx, &r.cursor, limit, r.behind, wary)
 		if err != nil {
 			return err
 		}
@@ -96,7 +97,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 		}
 		again = r.cursor.Advance(s.ids, s.writers)
 		r.behind = len(s.ids) >= limit
-		rows, now = append(rows, s.rows...), s.now
+		rows, now, rushing = append(rows, s.rows...), s.now, s.rushing
 	}
 	if !r.caughtUp {
 		r.cost += time.Since(began)
@@ -119,6 +120,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 			r.claims.contendedUntil = began.Add(contention)
 		}
 	}
+	r.inTheWay = rushing && !r.index.Ready()
 	r.mu.Unlock()
 	r.plan(len(rows), roundTrip)
 	return nil

@@ -97,7 +97,7 @@ func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
 }
 
 func (f *Feed[T]) tableIsGone() bool {
-	_, err := f.queryLook(f.life, nil)
+	_, err := f.queryLook(f.life, nil, false)
 	return failure.Code(err) == failure.UndefinedTable
 }
 

@@ -46,6 +46,8 @@ func (t Table) expand(query string) string {
 	// One pass, so that nothing inside a field is taken for a placeholder.
 	return strings.NewReplacer(
 		"{{table}}", t.Name, "{{id}}", t.ID, "{{pending}}", "("+t.Pending+")", "{{due}}", "("+t.Due+")",
+		// "is true" keeps the planner off an index on the due time.
+		"{{free}}", "(("+t.Pending+") and ("+t.Due+") <= (select clock_timestamp())) is true",
 		"{{holds}}", "("+t.Holds+")", "{{claims}}", "("+t.Claims+")", "{{size}}", "("+t.Size+")",
 		"{{columns}}", t.Columns, "{{lock}}", lock, "{{claim}}", lease(t.Claim, "$2"), "{{extend}}", lease(t.Extend, "$4"),
 		"{{oid}}", `'`+strings.ReplaceAll(t.Name, "'", "''")+`'::regclass::oid::bigint`,
@@ -92,7 +94,7 @@ const (
 	claimHead = `update {{table}} set {{claim}}
 		where {{oid}} = $3::bigint and {{id}} = any(array(
 			select {{id}} from {{table}}
-			where {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= (select clock_timestamp()) `
+			where {{id}} = any($1::bigint[]) and {{free}} `
 	claimTail = ` {{lock}}))
 		returning {{id}}, {{claims}}, {{columns}}`
 
@@ -102,12 +104,12 @@ const (
 	// reader does without, and gives up at the first row that turns out locked.
 	impatienceSQL = `select set_config('lock_timeout', '20ms', true)`
 	claimAloneSQL = `update {{table}} set {{claim}}
-		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= (select clock_timestamp())
+		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{free}}
 		returning {{id}}, {{claims}}, {{columns}}`
 
 	// For an Atomic feed. The lease is named so that all claims take the same arguments.
 	readSQL = `select {{id}}, {{claims}}, {{columns}} from {{table}}
-		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{pending}} and {{due}} <= (select clock_timestamp()) and $2::bigint > 0`
+		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{free}} and $2::bigint > 0`
 
 	// Among competing feeds, a claim waits its turn and leaves alone the keys
 	// that another has begun. Neither is needed for safety: they save claiming
