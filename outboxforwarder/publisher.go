@@ -3,6 +3,7 @@ package outboxforwarder
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -103,14 +104,21 @@ func (p *Publisher) publish(ctx context.Context, tx *txctx.Tx, topic string, msg
 		return err
 	}
 	if len(msgs) == 1 && delays[0] == (wire.Delay{}) {
-		s := store(topic, msgs[0])
-		_, err = tx.Exec(ctx, p.one, s.topic, s.headers, s.payload)
+		err = p.insertOne(ctx, tx, store(topic, msgs[0]))
 	} else {
 		err = p.insertMany(ctx, tx, topic, msgs, delays)
 	}
 	if err == nil {
 		p.hinter.AfterCommit(tx)
 	}
+	return err
+}
+
+func (p *Publisher) insertOne(ctx context.Context, tx *txctx.Tx, s stored) error {
+	if s.size() <= txctx.MaxDeferred && ctx.Err() == nil && tx.Defer(s.size(), p.one, s.topic, s.headers, slices.Clone(s.payload)) {
+		return nil
+	}
+	_, err := tx.Exec(ctx, p.one, s.topic, s.headers, s.payload)
 	return err
 }
 

@@ -14,6 +14,9 @@ const (
 	sentTable   = `{{schema}}.outbox_sent`
 
 	insertOneSQL = `insert into {{schema}}.outbox (topic, headers, payload) values ($1::text, $2::jsonb, $3::bytea)`
+
+	// A process that freezes in a hand-over must not hold its locks for ever.
+	idleLimitSQL = `select set_config('idle_in_transaction_session_timeout', $1::text, true)`
 )
 
 var insertManySQL = `insert into {{schema}}.outbox (due_at, topic, headers, payload)

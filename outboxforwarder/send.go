@@ -3,9 +3,9 @@ package outboxforwarder
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 	"slices"
+	"strconv"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
@@ -61,11 +61,11 @@ func byTopic(jobs []*job) (calls [][]*job) {
 func (l *lane) handOver(ctx context.Context, jobs []*job) error {
 	ctx, cancel := context.WithTimeout(ctx, l.timeout)
 	defer cancel()
-	// A process that freezes here must not hold its locks for ever.
-	begin := fmt.Sprintf(`begin isolation level read committed; set local idle_in_transaction_session_timeout = %d`,
-		min(l.timeout.Milliseconds()+1, math.MaxInt32))
 	var refused error
-	err := txctx.Run(ctx, l.forwarder.pool, pgx.TxOptions{BeginQuery: begin}, func(ctx context.Context, tx pgx.Tx) error {
+	err := txctx.Run(ctx, l.forwarder.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(ctx context.Context, tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, idleLimitSQL, strconv.FormatInt(min(l.timeout.Milliseconds()+1, math.MaxInt32), 10)); err != nil {
+			return err
+		}
 		for _, call := range byTopic(jobs) {
 			if err := l.publish(ctx, call[0].Value.topic, messages(call)); err != nil {
 				if !tx.Conn().IsClosed() {

@@ -128,15 +128,16 @@ func Run(ctx context.Context, pool *pgxpool.Pool, opts pgx.TxOptions, fn func(co
 		return err
 	}
 	defer conn.Release()
-	t := &Tx{Pool: pool, Owned: true}
-	err = pgx.BeginTxFunc(ctx, conn, opts, func(tx pgx.Tx) error {
-		t.Pgx = tx
-		return fn(With(ctx, t), tx)
-	})
+	tx := &pipelined{ctx: ctx, conn: conn.Conn(), options: opts}
+	defer tx.Rollback(ctx) //nolint:errcheck // It follows a commit, an error or a panic.
+	t := &Tx{Pgx: tx, Pool: pool, Owned: true}
+	if err = fn(With(ctx, t), tx); err == nil {
+		err = tx.Commit(ctx)
+	}
 	if err == nil {
 		t.Committed(ctx, ExecOn(conn))
 	}
-	return err
+	return tx.explain(err)
 }
 
 // Nest runs fn in a savepoint of t, which must be on pool's database.

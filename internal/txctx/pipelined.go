@@ -1,0 +1,184 @@
+package txctx
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// MaxDeferred bounds the bytes of deferred writes. Beside more, a round trip is nothing.
+const MaxDeferred = 64 << 10
+
+// Defer offers a write of about size bytes whose result is not needed, and
+// reports whether it was taken. It is then sent before anything else that the
+// transaction does, or with its commit. The arguments must not change.
+func (t *Tx) Defer(size int, query string, args ...any) bool {
+	p, ok := t.Pgx.(*pipelined)
+	if !ok {
+		return false
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// In any other state the write fails, and should say so at once.
+	if conn := p.conn.PgConn(); p.direct || p.size+size > MaxDeferred || conn.IsClosed() || conn.IsBusy() || p.tx != nil && conn.TxStatus() != inTransaction {
+		return false
+	}
+	p.deferred, p.size = append(p.deferred, &pgx.QueuedQuery{SQL: query, Arguments: args}), p.size+size
+	return true
+}
+
+// Postgres's transaction statuses.
+const idle, inTransaction = 'I', 'T'
+
+// pipelined is the pgx.Tx of Run. It saves two round trips, which are half of a
+// short transaction: BEGIN goes with a first Exec, and deferred writes go with
+// COMMIT. Every statement still sees all that came before it.
+type pipelined struct {
+	ctx     context.Context // Of Run. One statement's deadline must not fail another.
+	conn    *pgx.Conn
+	options pgx.TxOptions
+
+	mu       sync.Mutex // Guards the fields below.
+	tx       pgx.Tx     // Nil until begun.
+	deferred []*pgx.QueuedQuery
+	size     int
+	direct   bool  // The connection can be reached past this wrapper, so nothing may wait.
+	err      error // Of a BEGIN or a deferred write. It has closed the transaction.
+}
+
+// send sends whatever waits and then more, in one round trip.
+func (p *pipelined) send(ctx context.Context, more ...*pgx.QueuedQuery) error {
+	b := &pgx.Batch{}
+	if p.tx == nil {
+		b.BeginTx(p.options)
+	}
+	b.QueuedQueries = append(append(b.QueuedQueries, p.deferred...), more...)
+	p.deferred, p.size = nil, 0
+	results := p.conn.SendBatch(ctx, b)
+	if p.tx == nil {
+		p.tx = results.Tx()
+	}
+	return results.Close()
+}
+
+// ready returns the transaction, with nothing waiting.
+func (p *pipelined) ready(direct bool) pgx.Tx {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.tx == nil || len(p.deferred) > 0 {
+		if p.err = p.send(p.ctx); p.err != nil {
+			_ = p.end(p.ctx)
+		}
+	}
+	p.direct = p.direct || direct
+	return p.tx
+}
+
+// end rolls back whatever is open, and leaves a transaction that refuses all use.
+func (p *pipelined) end(ctx context.Context) (err error) {
+	if p.tx != nil && p.conn.PgConn().TxStatus() != idle {
+		err = p.tx.Rollback(ctx)
+	}
+	b := &pgx.Batch{}
+	b.BeginTx(p.options)
+	p.tx, p.deferred, p.direct = pgx.FailedBatchResults(b, pgx.ErrTxClosed).Tx(), nil, true
+	return err
+}
+
+// explain puts the cause in front of an error that only says the transaction is closed.
+func (p *pipelined) explain(err error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.err != nil && err != nil {
+		return fmt.Errorf("%w (and then: %w)", p.err, err)
+	}
+	return err
+}
+
+func (p *pipelined) Exec(ctx context.Context, sql string, args ...any) (tag pgconn.CommandTag, err error) {
+	// A batch takes neither a script nor options.
+	if len(args) > 0 && !strings.Contains(sql, ";") {
+		if _, option := args[0].(pgx.QueryExecMode); !option {
+			first := &pgx.QueuedQuery{SQL: sql, Arguments: args}
+			first.Exec(func(result pgconn.CommandTag) error {
+				tag = result
+				return nil
+			})
+			if sent, err := p.beginWith(ctx, first); sent {
+				return tag, err
+			}
+		}
+	}
+	return p.ready(false).Exec(ctx, sql, args...)
+}
+
+// beginWith sends BEGIN and first together, if nothing has come before. It reports
+// false if neither has run, as when first cannot be prepared.
+func (p *pipelined) beginWith(ctx context.Context, first *pgx.QueuedQuery) (sent bool, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.tx != nil || len(p.deferred) > 0 {
+		return false, nil
+	}
+	err = p.send(ctx, first)
+	if err != nil && !p.conn.IsClosed() && p.conn.PgConn().TxStatus() == idle {
+		p.tx = nil
+		return false, nil
+	}
+	return true, err
+}
+
+func (p *pipelined) Commit(ctx context.Context) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.direct = true
+	if p.tx != nil && len(p.deferred) == 0 {
+		return p.tx.Commit(ctx)
+	}
+	err := p.send(ctx, &pgx.QueuedQuery{SQL: "commit"})
+	_ = p.end(ctx) // A failed rollback closes the connection.
+	return err
+}
+
+func (p *pipelined) Rollback(ctx context.Context) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.tx == nil {
+		return p.end(ctx)
+	}
+	p.deferred, p.direct = nil, true
+	return p.tx.Rollback(ctx)
+}
+
+func (p *pipelined) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
+	return p.ready(false).Query(ctx, sql, args...)
+}
+
+func (p *pipelined) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	return p.ready(false).QueryRow(ctx, sql, args...)
+}
+
+func (p *pipelined) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults {
+	return p.ready(false).SendBatch(ctx, b)
+}
+
+func (p *pipelined) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, rows pgx.CopyFromSource) (int64, error) {
+	return p.ready(false).CopyFrom(ctx, table, columns, rows)
+}
+
+func (p *pipelined) Prepare(ctx context.Context, name, sql string) (*pgconn.StatementDescription, error) {
+	return p.ready(false).Prepare(ctx, name, sql)
+}
+
+func (p *pipelined) Begin(ctx context.Context) (pgx.Tx, error) { return p.ready(true).Begin(ctx) }
+
+func (p *pipelined) LargeObjects() pgx.LargeObjects { return p.ready(true).LargeObjects() }
+
+func (p *pipelined) Conn() *pgx.Conn {
+	p.ready(true)
+	return p.conn
+}
