@@ -77,13 +77,22 @@ func drainUnderSnapshot(t *trial) {
 	drain(1)(t)
 }
 
+// obstruct stores n messages with a header, which are never to be handled. Most
+// are copies, since Postgres makes those three times as fast.
+func (t *trial) obstruct(n int, header, value string) {
+	const originals = 1000
+	t.fillPgmq(originals, func(msg *message.Message) { msg.Metadata.Set(header, value) })
+	t.exec(fmt.Sprintf(`insert into pgmq.q_bench (enqueued_at, vt, message, headers)
+		select enqueued_at, vt, message, headers from generate_series(2, %d), pgmq.q_bench`, n/originals))
+}
+
 func drainPastDelayed(t *trial) {
-	t.fillPgmq(200_000, func(msg *message.Message) { msg.Metadata.Set("_watermill_delayed_for", "1h") })
+	t.obstruct(200_000, "_watermill_delayed_for", "1h")
 	drain(1)(t)
 }
 
 func drainPastBlockedKey(t *trial) {
-	t.fillPgmq(100_000, func(msg *message.Message) { msg.Metadata.Set("aggregateId", "blocked") })
+	t.obstruct(100_000, "aggregateId", "blocked")
 	t.fillPgmq(t.n, nil)
 	c := t.tally(true)
 	t.consume(c, func(msg *message.Message) error {

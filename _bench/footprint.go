@@ -54,7 +54,7 @@ func idle(b *bench, name string) error {
 
 // memory reports the most live heap that a drain adds.
 func memory(b *bench, name string) error {
-	for _, c := range []struct{ backlog, body int }{{30_000, 256}, {600_000, 256}, {100, 1 << 20}, {400, 1 << 20}} {
+	for _, c := range []struct{ backlog, body int }{{30_000, 256}, {300_000, 256}, {80, 1 << 20}, {240, 1 << 20}} {
 		var peak atomic.Uint64
 		_, err := b.play(pgmillOn(c.backlog, func(t *trial) {
 			t.fillPgmq(t.n, nil)

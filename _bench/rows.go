@@ -64,7 +64,7 @@ func compare(ours side, peers ...side) func(*bench, string) error {
 
 // stress prints the rate under each hardship over the plain rate.
 func stress(b *bench, name string) error {
-	const n = 30_000
+	const n = 20_000
 	sides, rates, err := b.medians(pgmillOn(n, drain(1)), []side{
 		{"snapshot", n, drainUnderSnapshot, 0.7}, {"delayed", n, drainPastDelayed, 0.7},
 		{"blocked-key", n, drainPastBlockedKey, 0.7}, {"backlog", 10 * n, drain(1), 0.7},

@@ -185,10 +185,10 @@ func (t *trial) expectEffects() {
 	t.expect(`select count(distinct id) from effects`)
 }
 
-// until polls a condition in SQL.
+// until polls a condition in SQL, seldom enough to take little from what is timed.
 func (t *trial) until(condition string) {
 	for t.count(`select (`+condition+`)::int`) == 0 {
-		time.Sleep(2 * time.Millisecond)
+		time.Sleep(10 * time.Millisecond)
 	}
 }
 

@@ -27,20 +27,18 @@ type claim struct {
 
 type job = feed.Job[claim]
 
-func (s *subscription) load(j *job) (bytes int) { return j.Value.stored.Size() }
-
-// decode is left to whoever needs it first, so that the fetcher can go on claiming.
-func (s *subscription) decode(j *job) {
-	if c := &j.Value; c.id == "" {
-		c.Decoded = c.stored.Decode(s.queue, j.ID)
-		c.id, c.stored = c.Message.UUID, pgmq.Stored{EnqueuedAt: c.stored.EnqueuedAt}
-	}
+// load decodes a message ahead of its turn, so that no handler waits for that.
+func (s *subscription) load(j *job) (bytes int) {
+	c := &j.Value
+	bytes = c.stored.Size()
+	c.Decoded = c.stored.Decode(s.queue, j.ID)
+	c.id, c.stored = c.Message.UUID, pgmq.Stored{EnqueuedAt: c.stored.EnqueuedAt}
+	return bytes
 }
 
 // handle runs one message through deliver and sets its outcome.
 func (s *subscription) handle(w *feed.Work[claim], deliver func(*message.Message) error) {
 	j := w.Jobs[0]
-	s.decode(j)
 	msg := j.Value.Message
 	j.Value.Message = nil
 

@@ -22,7 +22,6 @@ type verdict struct {
 }
 
 func (s *subscription) judge(j *job) verdict {
-	s.decode(j)
 	v := verdict{Tally: j.Value.Tally}
 	if j.Outcome == feed.Released {
 		v.Settled++

@@ -14,13 +14,8 @@ import (
 	"github.com/pgmill/pgmill/internal/minheap"
 )
 
-const (
-	// Horizon is how far ahead delayed rows are remembered. The reader starts
-	// over more often than that, and finds the others then.
-	Horizon = 10 * 60 * 1e6
-	// maxChain bounds the rows remembered for one key.
-	maxChain = 1 << 15
-)
+// maxChain bounds the rows remembered for one key.
+const maxChain = 1 << 15
 
 // Row is what a scan tells about a row.
 type Row struct {
@@ -64,12 +59,13 @@ type Index struct {
 	Depth int
 	// High is the highest id up to which every row has been added.
 	High int64
+	// Distant says that there are rows too far delayed to be added.
+	Distant bool
 
 	chains  map[int64]*chain
 	ready   minheap.Heap[*chain] // By first id. Entries at another rank than the chain's are void.
 	checks  minheap.Heap[*chain] // By time, likewise.
 	delayed minheap.Heap[Row]    // By due time.
-	distant bool                 // There are delayed rows beyond the horizon.
 	stale   bool
 }
 
@@ -77,7 +73,7 @@ type Index struct {
 func New() *Index { return &Index{Depth: 1, chains: map[int64]*chain{}} }
 
 // Empty reports whether the index knows of no row.
-func (x *Index) Empty() bool { return len(x.chains) == 0 && x.delayed.Len() == 0 && !x.distant }
+func (x *Index) Empty() bool { return len(x.chains) == 0 && x.delayed.Len() == 0 && !x.Distant }
 
 // Stale reports whether a key has run out of remembered rows, and only a Reset
 // and a new scan will find its others.
@@ -98,11 +94,7 @@ func (x *Index) Reset() {
 // Add remembers a row.
 func (x *Index) Add(r Row, now int64) {
 	if r.Due != 0 && !r.Holds {
-		if r.Due-now < Horizon {
-			x.delayed.Push(r.Due, r)
-		} else {
-			x.distant = true
-		}
+		x.delayed.Push(r.Due, r)
 		return
 	}
 	c := x.chains[r.Key]

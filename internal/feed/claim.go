@@ -84,7 +84,7 @@ func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
 		c.count, c.rows, c.bytes = c.count-1, c.rows-len(picked), c.bytes-size
 		c.learn(len(picked), len(jobs), f.active == 0 && len(jobs) >= largeRows, asked, err)
 		f.window.claimed(took)
-		f.index.Depth = f.window.depth
+		f.index.Depth, f.index.Distant = f.window.depth, f.index.Distant || missed.distant
 		now := f.clock.now()
 		for _, row := range picked {
 			if j := jobs[row.ID]; j != nil {

@@ -192,6 +192,7 @@ func (r *fetcher[T]) look(ctx context.Context, choose func() []backlog.Row) erro
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.index.Checked(asked, s.byID(), r.clock.now())
+		r.index.Distant = r.index.Distant || s.distant
 		r.inTheWay = s.rushing && len(s.rows) < len(asked)
 	}
 	return err

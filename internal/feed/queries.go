@@ -32,18 +32,19 @@ type sighting struct {
 	table   uint32
 	now     int64
 	ids     []int64       // Of all rows, in order.
-	rows    []backlog.Row // The pending ones.
+	rows    []backlog.Row // The pending ones, but for distant ones.
+	distant bool          // Some are delayed beyond farAhead.
 	writers []string
 	rushing bool // Another feed is in a rush, if that was asked.
 }
 
 func (f *Feed[T]) sight(ctx context.Context, wary bool, query string, args ...any) (sighting, error) {
 	var s sighting
-	var keys, dues []int64
+	var ids, keys, dues []int64
 	var holds []bool
 	var sizes []int32
 	b := sidepool.NewBatch()
-	b.Queue(query, args...).QueryRow(sidepool.Into(&s.table, &s.now, &s.ids, &keys, &dues, &holds, &sizes, &s.writers))
+	b.Queue(query, args...).QueryRow(sidepool.Into(&s.table, &s.now, &s.ids, &s.distant, &ids, &keys, &dues, &holds, &sizes, &s.writers))
 	if wary {
 		f.queueIsRushing(b, &s.rushing)
 	}
@@ -51,12 +52,11 @@ func (f *Feed[T]) sight(ctx context.Context, wary bool, query string, args ...an
 		return s, err
 	}
 	f.clock.set(s.now)
-	s.rows = make([]backlog.Row, 0, len(s.ids))
-	for i, id := range s.ids {
-		if keys[i] != 0 {
-			s.rows = append(s.rows, backlog.Row{ID: id, Key: keys[i], Due: dues[i], Holds: holds[i], Size: sizes[i]})
-		}
+	s.rows = make([]backlog.Row, len(ids))
+	for i, id := range ids {
+		s.rows[i] = backlog.Row{ID: id, Key: keys[i], Due: dues[i], Holds: holds[i], Size: sizes[i]}
 	}
+	s.ids = append(s.ids, ids...)
 	slices.Sort(s.ids)
 	return s, nil
 }

@@ -23,7 +23,9 @@ const (
 	maxSpacing   = 50 * time.Millisecond
 	// Starting over takes at most this share of the time, and comes at least this often.
 	resetShare    = 50
-	maxResetEvery = backlog.Horizon * time.Microsecond / 2
+	maxResetEvery = farAhead / 2
+	// Rows that are delayed by more than this are left for a later start to find.
+	farAhead = 10 * time.Minute
 	// A scan from the start that takes this long has waded through dead rows.
 	slowScan = 5 * time.Millisecond
 )
@@ -82,7 +84,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 		limit = maxScanRows
 	}
 	r.claims.barren = true
-	wary, rushing := r.claims.wary(), false
+	wary, rushing, distant := r.claims.wary(), false, false
 	r.mu.Unlock()
 	for again := true; again; {
 		high := r.cursor.High
@@ -98,6 +100,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 		again = r.cursor.Advance(s.ids, s.writers)
 		r.behind = len(s.ids) >= limit
 		rows, now, rushing = append(rows, s.rows...), s.now, s.rushing
+		distant = distant || s.distant
 	}
 	if !r.caughtUp {
 		r.cost += time.Since(began)
@@ -111,6 +114,7 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 		r.claims.ahead = 0
 	}
 	r.index.High, r.claims.ahead = r.cursor.High, r.claims.ahead+len(rows)
+	r.index.Distant = r.index.Distant || distant
 	for _, row := range rows {
 		if r.jobs[row.ID] != nil {
 			continue

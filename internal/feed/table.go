@@ -1,7 +1,9 @@
 package feed
 
 import (
+	"fmt"
 	"strings"
+	"time"
 )
 
 // Table describes a table of messages. Its fields are SQL.
@@ -49,6 +51,7 @@ func (t Table) expand(query string) string {
 		// "is true" keeps the planner off an index on the due time.
 		"{{free}}", "(("+t.Pending+") and ("+t.Due+") <= (select clock_timestamp())) is true",
 		"{{holds}}", "("+t.Holds+")", "{{claims}}", "("+t.Claims+")", "{{size}}", "("+t.Size+")",
+		"{{far}}", fmt.Sprintf(`interval '%d seconds'`, farAhead/time.Second),
 		"{{columns}}", t.Columns, "{{lock}}", lock, "{{claim}}", lease(t.Claim, "$2"), "{{extend}}", lease(t.Extend, "$4"),
 		"{{oid}}", `'`+strings.ReplaceAll(t.Name, "'", "''")+`'::regclass::oid::bigint`,
 		"{{key}}", `coalesce(hashtextextended(nullif(`+t.Key+`, ''), 0) | (1::bigint << 63), `+t.ID+`)`,
@@ -60,16 +63,18 @@ func (t Table) expand(query string) string {
 const (
 	withClock = `with clock as materialized (select clock_timestamp() as now) `
 
-	// A row that is not pending is listed too, with key 0, so that it leaves no gap.
-	rowState = `{{id}} as id, case when {{pending}} then {{key}} else 0 end as key,
-		case when {{due}} > (select now from clock)
-			then (date_part('epoch', least({{due}}, (select now from clock) + interval '1 day')) * 1e6)::bigint
-			else 0 end as due,
-		{{holds}} as holds, least({{size}}, 2147483647)::int as size
-		from {{table}}`
+	// wanted is false for a row that is not pending, and null for one delayed beyond
+	// farAhead. Those give only their ids, so that they leave no gap.
+	rowState = `*, case when {{pending}} is not true then false
+		when {{holds}} or {{due}} < (select now + {{far}} from clock) then true end as wanted from {{table}}`
 
 	rowArrays = `select {{oid}}, (select (date_part('epoch', now) * 1e6)::bigint from clock),
-		array_agg(id), array_agg(key), array_agg(due), array_agg(holds), array_agg(size)`
+		array_agg({{id}}) filter (where wanted is not true), coalesce(bool_or(wanted is null), false),
+		array_agg({{id}}) filter (where wanted), array_agg({{key}}) filter (where wanted),
+		array_agg(case when {{due}} > (select now from clock)
+			then (date_part('epoch', least({{due}}, (select now from clock) + interval '1 day')) * 1e6)::bigint
+			else 0 end) filter (where wanted),
+		array_agg({{holds}}) filter (where wanted), array_agg(least({{size}}, 2147483647)::int) filter (where wanted)`
 )
 
 // An insert takes its RowExclusiveLock before it draws an id, and keeps it until
@@ -88,7 +93,7 @@ const scanSQL = withClock + rowArrays + `,
 	) as state`
 
 const lookSQL = withClock + rowArrays + `, null::text[]
-	from (select ` + rowState + ` where {{id}} = any($1::bigint[])) as state`
+	from (select ` + rowState + ` where {{id}} = any($1::bigint[]) offset 0) as state`
 
 const (
 	claimHead = `update {{table}} set {{claim}}
