@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
@@ -24,7 +23,7 @@ func (t *trial) pgmqPublisher(pool *pgxpool.Pool) *pgmqpubsub.Publisher {
 }
 
 func (t *trial) pgmqSubscriber(pool *pgxpool.Pool, concurrency int) *pgmqpubsub.Subscriber {
-	sub := must(pgmqpubsub.NewSubscriber(pool, pgmqpubsub.SubscriberConfig{Concurrency: concurrency}, quiet))(t)
+	sub := must(pgmqpubsub.NewSubscriber(pool, pgmqpubsub.SubscriberConfig{Concurrency: concurrency, DeleteOnAck: t.deleteOnAck}, quiet))(t)
 	t.closeLater(sub)
 	return sub
 }
@@ -55,7 +54,11 @@ func (t *trial) consume(c *tally, handle message.NoPublishHandlerFunc, middlewar
 			t.check(sub.Close())
 		}
 	})
-	t.expect(`select count(*) from pgmq.a_bench`)
+	if t.deleteOnAck {
+		t.expect(fmt.Sprintf(`select %d - count(*) from pgmq.q_bench`, t.n))
+	} else {
+		t.expect(`select count(*) from pgmq.a_bench`)
+	}
 }
 
 func drain(consumers int) func(*trial) {
@@ -101,29 +104,6 @@ func drainPastBlockedKey(t *trial) {
 		}
 		return c.handle(msg)
 	}, nil, t.pgmqSubscriber(t.pool(1), 0))
-}
-
-const (
-	sleepers = 64
-	nap      = 2 * time.Millisecond
-)
-
-func slowHandler(t *trial) {
-	t.fillPgmq(t.n, nil)
-	c := t.tally(true)
-	t.consume(c, func(msg *message.Message) error {
-		time.Sleep(nap)
-		return c.handle(msg)
-	}, nil, t.pgmqSubscriber(t.pool(1), sleepers))
-}
-
-func idealSleepers(t *trial) {
-	t.timed(func() {
-		t.spread(sleepers, t.n, func(int) error {
-			time.Sleep(nap)
-			return nil
-		})
-	})
 }
 
 // applyInInbox makes one insert in the transaction that pgmill provides.

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"sync"
 	"time"
 
@@ -97,4 +98,22 @@ func textbookInbox(t *trial) {
 		}
 	})
 	t.expectEffects()
+}
+
+// pgmqSendBatch is the most that any publisher could reach with pgmq's own
+// function: bodies and headers are encoded before the clock starts.
+func pgmqSendBatch(t *trial) {
+	t.exec(`select pgmq.create('bench')`)
+	pool := t.pool(1)
+	var bodies, headers []string
+	for _, msg := range t.messages(0, t.n) {
+		bodies, headers = append(bodies, string(msg.Payload)), append(headers, string(must(json.Marshal(msg.Metadata))(t)))
+	}
+	t.timed(func() {
+		for from := 0; from < t.n; from += 100 {
+			to := min(from+100, t.n)
+			must(pool.Exec(t.ctx, `select count(*) from pgmq.send_batch('bench', $1::jsonb[], $2::jsonb[])`, bodies[from:to], headers[from:to]))(t)
+		}
+	})
+	t.expectQueued()
 }
