@@ -14,6 +14,9 @@ import (
 // if it fails or panics. Messages published under the context that fn receives
 // commit with it, and their readers are woken right after the commit.
 //
+// To save round trips, small outbox messages are sent with the next statement or
+// with the commit. If Postgres refuses one, InTx returns that error.
+//
 // If ctx already carries a pgx transaction in the same database, fn runs in a
 // savepoint of it, and its work commits with the outer transaction. Any other
 // transaction in ctx is an error: use [WithoutTx] to start an independent one.
