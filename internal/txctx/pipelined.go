@@ -2,12 +2,15 @@ package txctx
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
 )
 
 // MaxDeferred bounds the bytes of deferred writes. Beside more, a round trip is nothing.
@@ -39,15 +42,39 @@ const idle, inTransaction = 'I', 'T'
 // COMMIT. Every statement still sees all that came before it.
 type pipelined struct {
 	ctx     context.Context // Of Run. One statement's deadline must not fail another.
-	conn    *pgx.Conn
+	pool    *pgxpool.Pool
 	options pgx.TxOptions
 
 	mu       sync.Mutex // Guards the fields below.
-	tx       pgx.Tx     // Nil until begun.
+	pooled   *pgxpool.Conn
+	conn     *pgx.Conn // Of pooled.
+	tx       pgx.Tx    // Nil until begun.
 	deferred []*pgx.QueuedQuery
 	size     int
-	direct   bool  // The connection can be reached past this wrapper, so nothing may wait.
+	direct   bool  // Nothing may wait or be batched, as when the connection can be reached past this wrapper.
 	err      error // Of a BEGIN or a deferred write. It has closed the transaction.
+}
+
+// acquire takes a connection, on which nothing has begun.
+func (p *pipelined) acquire() error {
+	pooled, err := p.pool.Acquire(p.ctx)
+	if err == nil {
+		p.pooled, p.conn, p.direct = pooled, pooled.Conn(), hidesBatches(pooled.Conn())
+	}
+	return err
+}
+
+// hidesBatches reports whether conn has a tracer that would miss a batch.
+func hidesBatches(conn *pgx.Conn) bool {
+	const key = "pgmill.hidesBatches" // Config makes a deep copy.
+	hides, known := conn.PgConn().CustomData()[key].(bool)
+	if !known {
+		tracer := conn.Config().Tracer
+		_, sees := tracer.(pgx.BatchTracer)
+		hides = tracer != nil && !sees
+		conn.PgConn().CustomData()[key] = hides
+	}
+	return hides
 }
 
 // send sends whatever waits and then more, in one round trip.
@@ -69,10 +96,17 @@ func (p *pipelined) send(ctx context.Context, more ...*pgx.QueuedQuery) error {
 func (p *pipelined) ready(direct bool) pgx.Tx {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.tx == nil || len(p.deferred) > 0 {
-		if p.err = p.send(p.ctx); p.err != nil {
-			_ = p.end(p.ctx)
-		}
+	var err error
+	if len(p.deferred) > 0 {
+		err = p.send(p.ctx)
+	} else if p.tx == nil {
+		p.tx, err = p.conn.BeginTx(p.ctx, p.options)
+	}
+	if err != nil {
+		p.err = err
+		_ = p.end(p.ctx)
+		// Conn has no way to fail, and a statement on it would commit by itself.
+		_ = p.conn.Close(p.ctx)
 	}
 	p.direct = p.direct || direct
 	return p.tx
@@ -101,19 +135,22 @@ func (p *pipelined) explain(err error) error {
 
 func (p *pipelined) Exec(ctx context.Context, sql string, args ...any) (tag pgconn.CommandTag, err error) {
 	// A batch takes neither a script nor options.
-	if len(args) > 0 && !strings.Contains(sql, ";") {
-		if _, option := args[0].(pgx.QueryExecMode); !option {
-			first := &pgx.QueuedQuery{SQL: sql, Arguments: args}
-			first.Exec(func(result pgconn.CommandTag) error {
-				tag = result
-				return nil
-			})
-			if sent, err := p.beginWith(ctx, first); sent {
-				return tag, err
-			}
+	if len(args) > 0 && !strings.Contains(sql, ";") && !slices.ContainsFunc(args, isMode) {
+		first := &pgx.QueuedQuery{SQL: sql, Arguments: args}
+		first.Exec(func(result pgconn.CommandTag) error {
+			tag = result
+			return nil
+		})
+		if sent, err := p.beginWith(ctx, first); sent {
+			return tag, err
 		}
 	}
 	return p.ready(false).Exec(ctx, sql, args...)
+}
+
+func isMode(arg any) bool {
+	_, is := arg.(pgx.QueryExecMode)
+	return is
 }
 
 // beginWith sends BEGIN and first together, if nothing has come before. It reports
@@ -121,13 +158,24 @@ func (p *pipelined) Exec(ctx context.Context, sql string, args ...any) (tag pgco
 func (p *pipelined) beginWith(ctx context.Context, first *pgx.QueuedQuery) (sent bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.tx != nil || len(p.deferred) > 0 {
+	if p.tx != nil || len(p.deferred) > 0 || p.direct {
 		return false, nil
 	}
 	err = p.send(ctx, first)
-	if err != nil && !p.conn.IsClosed() && p.conn.PgConn().TxStatus() == idle {
+	switch {
+	case err == nil:
+	case !p.conn.IsClosed() && p.conn.PgConn().TxStatus() == idle:
 		p.tx = nil
 		return false, nil
+	case p.conn.IsClosed() && ctx.Err() == nil && errors.As(err, new(pgx.ErrPreprocessingBatch)):
+		// pgx drops the connection of a batch whose arguments it cannot encode,
+		// where a plain transaction would carry on.
+		p.tx = nil
+		p.pooled.Release()
+		if p.err = p.acquire(); p.err == nil {
+			return false, nil
+		}
+		_ = p.end(ctx)
 	}
 	return true, err
 }

@@ -123,19 +123,19 @@ func ExecOn(conn interface {
 
 // Run runs fn in a new transaction of pool, which is also in fn's context.
 func Run(ctx context.Context, pool *pgxpool.Pool, opts pgx.TxOptions, fn func(context.Context, pgx.Tx) error) error {
-	conn, err := pool.Acquire(ctx)
+	tx := &pipelined{ctx: ctx, pool: pool, options: opts}
+	err := tx.acquire()
 	if err != nil {
 		return err
 	}
-	defer conn.Release()
-	tx := &pipelined{ctx: ctx, conn: conn.Conn(), options: opts}
+	defer func() { tx.pooled.Release() }()
 	defer tx.Rollback(ctx) //nolint:errcheck // It follows a commit, an error or a panic.
 	t := &Tx{Pgx: tx, Pool: pool, Owned: true}
 	if err = fn(With(ctx, t), tx); err == nil {
 		err = tx.Commit(ctx)
 	}
 	if err == nil {
-		t.Committed(ctx, ExecOn(conn))
+		t.Committed(ctx, ExecOn(tx.pooled))
 	}
 	return tx.explain(err)
 }
