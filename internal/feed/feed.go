@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -80,7 +81,8 @@ type Job[T any] struct {
 	row    backlog.Row
 	bytes  int
 	leased bool
-	ending bool // No longer to be renewed. Guarded by Feed.renewing.
+	era    uint32 // The feed's, before the row was read.
+	ending bool   // No longer to be renewed. Guarded by Feed.renewing.
 
 	// Guarded by Feed.mu.
 	state  state
@@ -105,6 +107,7 @@ type Feed[T any] struct {
 	sql    statements
 	clock  clock
 	leases lease.Keeper[*Job[T]]
+	era    atomic.Uint32 // Raised at each sign of an outage. See outdated.
 
 	life       context.Context // Ends last of all.
 	kill       context.CancelFunc
@@ -172,11 +175,12 @@ func (f *Feed[T]) take(dst []*Job[T], limit int, cancel context.CancelCauseFunc)
 	}
 }
 
-// start hands the jobs back instead if a lease ran out while the process was paused.
+// start hands the jobs back instead if one is outdated, or if a lease ran out
+// while the process was paused.
 func (f *Feed[T]) start(jobs []*Job[T], cancel context.CancelCauseFunc) bool {
 	now, valid := time.Now(), true
 	for _, j := range jobs {
-		valid = valid && (!j.leased || now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
+		valid = valid && !f.outdated(j) && (!j.leased || now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
 		j.state, j.since, j.cancel = running, now, cancel
 	}
 	if !valid {
