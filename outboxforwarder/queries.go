@@ -27,8 +27,7 @@ var insertManySQL = `insert into {{schema}}.outbox (due_at, topic, headers, payl
 // a feed.Group first.
 type laneSQL struct {
 	table feed.Table
-	// lock is empty unless other destinations share the rows. Taking all of a
-	// transaction's rows first, in order of id, keeps the lanes from deadlocking.
+	// lock takes all of a transaction's rows, in order of id.
 	lock string
 	// ack returns how many rows matched.
 	ack string
@@ -90,8 +89,9 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 	}
 	const afterWait = `clock_timestamp() + $4::bigint * interval '1 microsecond'`
 	update := `update ` + t.Name + ` set `
-	q := laneSQL{
+	return laneSQL{
 		table: t,
+		lock:  `select count(*) from (select from ` + t.Name + ` where id = any($1::bigint[]) order by id for update) as locked`,
 		// Each of these raises the claims too, so that a row is settled only once.
 		ack: `with gone as (delete from ` + t.Name + ` where ` + t.Fence() + expand(` and coalesce(progress, '{}') @> {{others}} and {{unparked}}`) + `
 				returning ` + returning + `)` + kept + `,
@@ -103,10 +103,6 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		park: update + merge(`jsonb_build_object('parked', now()) || $5::jsonb ||
 			jsonb_build_object('claims', $2::int + 1, 'due', case when $4::bigint < 0 then 'infinity' else `+afterWait+` end)`) + ` where ` + t.Fence(),
 	}
-	if t.Shared {
-		q.lock = `select count(*) from (select from ` + t.Name + ` where id = any($1::bigint[]) order by id for update) as locked`
-	}
-	return q
 }
 
 func jsonLiteral(value map[string]any) string {

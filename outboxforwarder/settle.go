@@ -3,6 +3,7 @@ package outboxforwarder
 import (
 	"context"
 	"encoding/json"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -127,8 +128,14 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 	return *acked == int64(len(done)), nil
 }
 
+// queueLock prevents a deadlock with whoever may write the same rows: another
+// destination's lane, or a forwarder that read them without a lease. The latter
+// needs no lock if one kind of statement takes them all, since that goes by id.
 func (l *lane) queueLock(b *pgx.Batch, jobs []*job) {
-	if l.sql.lock != "" {
+	apart := func(j *job) bool {
+		return j.Claims != jobs[0].Claims || j.Outcome != jobs[0].Outcome || j.Outcome == feed.Failed
+	}
+	if l.sql.table.Shared || l.joins && slices.ContainsFunc(jobs, apart) {
 		b.Queue(l.sql.lock, feed.IDs(jobs))
 	}
 }

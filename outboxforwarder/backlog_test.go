@@ -1,0 +1,130 @@
+package outboxforwarder_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/components/delay"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill/internal/testenv"
+)
+
+// handedBack is the progress of a row that an earlier forwarder gave up on Close.
+const handedBack = `jsonb_build_object('default', jsonb_build_object('claims', 2, 'due', now()))`
+
+// lockWaiters counts the sessions of the test's database that wait for a lock.
+const lockWaiters = ` from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'`
+
+// hold runs a statement that takes a lock, in a transaction that is left open.
+func (o *outbox) hold(query string) pgx.Tx {
+	tx, err := o.pool.Begin(o.t.Context())
+	require.NoError(o.t, err)
+	o.t.Cleanup(func() { tx.Rollback(context.Background()) })
+	_, err = tx.Exec(o.t.Context(), query)
+	require.NoError(o.t, err)
+	return tx
+}
+
+func (o *outbox) awaitLockWaiters(n int) {
+	testenv.Eventually(o.t, "a wait for a lock", func() bool { return o.count(`select count(*)`+lockWaiters) >= n })
+}
+
+func TestForwardersThatStartTogetherHandABacklogOverOnceAndInOrder(t *testing.T) {
+	o := newOutbox(t)
+	o.exec(`select pgmq.create('shop'); analyze pgmill.outbox`)
+	msgs := series(9000, 50)
+	o.write(msgs...)
+	o.exec(`update pgmill.outbox set progress = ` + handedBack + ` where id % 7 = 0`)
+
+	// No hand-over ends before each forwarder has begun one, with the same rows.
+	gate := o.hold(`lock table pgmq.q_shop in share mode`)
+	var forwarders []*outbox
+	for i := range 3 {
+		pool := testenv.Connect(t, o.url())
+		c := to(queue(t, pool))
+		c.Concurrency = 2
+		forwarders = append(forwarders, outboxIn(t, pool, ""))
+		forwarders[i].run(c)
+		o.awaitLockWaiters(2*i + 1)
+	}
+	require.NoError(t, gate.Rollback(t.Context()))
+
+	for left := int64(len(msgs)); left > 0; {
+		testenv.Eventually(t, "progress", func() bool { return o.stats().Pending < left })
+		left = o.stats().Pending
+	}
+	require.Equal(t, byKey(msgs), byKey(queued(t, o.pool)))
+	for _, f := range forwarders {
+		assert.Empty(t, f.log.Errors())
+	}
+}
+
+// Forwarders without leases meet on the same rows, and would otherwise deadlock.
+func TestAHandOverLocksItsRowsInOrder(t *testing.T) {
+	o := newOutbox(t)
+	o.write(series(3, 3)...)
+	o.exec(`update pgmill.outbox set progress = ` + handedBack + ` where id = 2`)
+	c := to(queue(t, o.pool))
+	c.Concurrency = 1
+
+	other := o.hold(`select from pgmill.outbox where id = 2 for update`)
+	f, ended := o.forwarder(c), make(chan error, 1)
+	go func() {
+		_, err := f.ForwardOnce(t.Context())
+		ended <- err
+	}()
+	o.awaitLockWaiters(1)
+	_, err := other.Exec(t.Context(), `select from pgmill.outbox where id = 3 for update nowait`)
+	require.NoError(t, err)
+	require.NoError(t, other.Rollback(t.Context()))
+	require.NoError(t, receive(t, ended))
+	assert.Len(t, queued(t, o.pool), 3)
+}
+
+// A failover or a crash can lose the latest rows, and then give their ids to new ones.
+func TestRowsReadBeforeAnOutageDoNotStandForNewOnesWithTheSameIds(t *testing.T) {
+	t.Parallel()
+	for name, filter := range map[string]func(string, *message.Message) bool{
+		"handed over": nil,
+		"filtered out": func(_ string, msg *message.Message) bool {
+			return msg.UUID <= "m0500" || strings.HasPrefix(msg.UUID, "new")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			o := newOutbox(t)
+			o.exec(`select pgmq.create('shop');
+				create function pause() returns trigger language plpgsql as 'begin perform pg_advisory_xact_lock(1); return new; end';
+				create trigger pause before insert on pgmq.q_shop for each row when (new.headers->>'messageId' = 'm0500') execute function pause()`)
+			o.write(series(1000, 1000)...)
+			gate := o.hold(`select pg_advisory_xact_lock(1)`)
+			c := to(queue(t, o.pool))
+			c.Concurrency, c.BatchSize, c.Destinations[0].Filter = 1, 47, filter
+			o.run(c)
+			o.awaitLockWaiters(1)
+
+			replaced := o.count(`with new as (update pgmill.outbox set progress = null,
+				headers = headers || jsonb_build_object('messageId', 'new' || id) where id > 501 returning 1) select count(*) from new`)
+			o.exec(`select pg_terminate_backend(pid)` + lockWaiters)
+			require.NoError(t, gate.Rollback(t.Context()))
+			o.settles(0, 0)
+			assert.Equal(t, replaced, o.count(`select count(*) from pgmq.q_shop where headers->>'messageId' like 'new%'`))
+		})
+	}
+}
+
+func TestADistantMessageIsForwardedOnceItsDelayIsShortenedByHand(t *testing.T) {
+	o := newOutbox(t)
+	b, distant := &broker{}, keyed("a", "distant")
+	delay.Message(distant, delay.For(time.Hour))
+	o.write(distant, keyed("a", "now"))
+	o.run(to(b))
+	b.await(t, 1)
+	o.exec(`update pgmill.outbox set due_at = now() where id = 1`)
+	assert.Equal(t, []string{"now", "distant"}, idsOf(b.await(t, 2)))
+}
