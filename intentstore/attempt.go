@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -65,10 +66,11 @@ func (r *Runner) run(ctx context.Context, conn *pgxpool.Conn, j *job, h *handler
 	tx := &handlertx.Pgx{Conn: conn}
 	defer tx.Close(ctx)
 	place := r.place(j.topic)
-	found, err := r.begin(tx, j)
+	taker := rand.Int64()
+	found, err := r.begin(tx, j, taker)
 	if err != nil {
-		// The take-over may have committed.
-		return &outcome{cause: fmt.Errorf("begin the attempt: %w", err), giveBack: true, delay: r.config.RetryDelay}
+		// The take-over may have committed, or another worker's may have.
+		return &outcome{cause: fmt.Errorf("begin the attempt: %w", err), giveBack: true, delay: r.config.RetryDelay, taker: &taker}
 	}
 	if found == nil {
 		place.Duplicate(ctx)
@@ -90,7 +92,7 @@ func (r *Runner) run(ctx context.Context, conn *pgxpool.Conn, j *job, h *handler
 
 // begin takes the hand-over over and begins the handler's transaction, in one
 // round trip. found is nil if the hand-over is late or a repeat.
-func (r *Runner) begin(tx *handlertx.Pgx, j *job) (found *progress, err error) {
+func (r *Runner) begin(tx *handlertx.Pgx, j *job, taker int64) (found *progress, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), sidepool.Timeout)
 	defer cancel()
 	stamp := timestamp(j.Stamp)
@@ -100,7 +102,7 @@ func (r *Runner) begin(tx *handlertx.Pgx, j *job) (found *progress, err error) {
 	var rows []progress
 	b := &pgx.Batch{}
 	b.BeginTx(pgx.TxOptions{IsoLevel: pgx.ReadCommitted, CommitQuery: fmt.Sprintf(r.store.sql(commitAttemptSQL), j.ID, *stamp)})
-	b.Queue(r.store.sql(beginAttemptSQL), j.ID, stamp).Query(collect(&rows, scanProgress))
+	b.Queue(r.store.sql(beginAttemptSQL), j.ID, stamp, taker).Query(collect(&rows, scanProgress))
 	b.Queue(`commit`)
 	if r.config.IsolationLevel == "" {
 		b.Queue(`begin`)

@@ -8,6 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -81,10 +82,22 @@ func (r *Runner) record(ctx context.Context, commands []Command) error {
 	for _, c := range commands {
 		weight += len(c.Payload) + 1024
 	}
-	return r.dispatches.Do(ctx, commands, weight)
+	err := r.dispatches.Do(ctx, commands, weight)
+	if failure.Code(err) == failure.LockNotAvailable {
+		return r.contested.Do(ctx, commands, weight)
+	}
+	return err
 }
 
-// recordTogether commits concurrent dispatches as one.
+// recordTogether commits concurrent dispatches as one. It hardly waits for a
+// lock, as on an id that an open transaction has recorded, since all others would too.
 func (r *Runner) recordTogether(ctx context.Context, calls [][]Command) error {
-	return r.store.Record(ctx, slices.Concat(calls...)...)
+	b := sidepool.NewBatch()
+	b.Queue(`set local lock_timeout = '20ms'`)
+	return r.store.recordAfter(ctx, b, slices.Concat(calls...))
+}
+
+// recordContested commits dispatches that have met a lock, and waits for it.
+func (r *Runner) recordContested(ctx context.Context, calls [][]Command) error {
+	return r.store.recordAfter(ctx, sidepool.NewBatch(), slices.Concat(calls...))
 }

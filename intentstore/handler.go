@@ -100,6 +100,8 @@ func (h *handler) call(msg *message.Message) (produced []*message.Message, err e
 	accepted := cqrs.OriginalMessageFromCtx(msg.Context()) == msg
 	handled := accepted || w.asked.Load() || len(produced) > 0
 	if h.nature == selective {
+		// The other signs may be those of middleware in between.
+		handled = accepted
 		h.learn(k, handled)
 	}
 	switch {

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/intentstore"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
@@ -118,6 +119,18 @@ func behindRecoverer(outer message.HandlerMiddleware) message.HandlerMiddleware 
 	return func(next message.HandlerFunc) message.HandlerFunc { return outer(middleware.Recoverer(next)) }
 }
 
+// behindTenancy puts middleware that uses the transaction between the runner's and the handler.
+func behindTenancy(outer message.HandlerMiddleware) message.HandlerMiddleware {
+	return func(next message.HandlerFunc) message.HandlerFunc {
+		return outer(func(msg *message.Message) ([]*message.Message, error) {
+			if _, err := pgmill.Tx(msg.Context()).Exec(msg.Context(), `set local app.tenant = 'a'`); err != nil {
+				return nil, err
+			}
+			return next(msg)
+		})
+	}
+}
+
 func TestACommandThatAProcessorIgnoresNeverCompletes(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
@@ -126,6 +139,7 @@ func TestACommandThatAProcessorIgnoresNeverCompletes(t *testing.T) {
 	}{
 		{"adjacent", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return r.Middleware }},
 		{"declared", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return behindRecoverer(r.CommandMiddleware) }},
+		{"declared, with the transaction in use", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return behindTenancy(r.CommandMiddleware) }},
 		{"hidden", "no sign of handling", func(r *intentstore.Runner) message.HandlerMiddleware { return behindRecoverer(r.Middleware) }},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -156,6 +170,8 @@ func TestHandlerThatNeedsNoTransactionCompletes(t *testing.T) {
 	unused, _ := tap()
 	w.route(func(router *message.Router) {
 		router.AddConsumerHandler("adjacent", "adjacent", r, func(*message.Message) error { return nil }).AddMiddleware(r.Middleware)
+		//nolint:staticcheck // Programs still use the old name.
+		router.AddNoPublisherHandler("old", "old", r, func(*message.Message) error { return nil }).AddMiddleware(r.Middleware)
 		router.AddHandler("publishing", "publishing", r, "events", unused, func(*message.Message) ([]*message.Message, error) { return nil, nil }).
 			AddMiddleware(behindRecoverer(r.Middleware))
 		router.AddConsumerHandler("hidden", "hidden", r, func(msg *message.Message) error {
@@ -163,7 +179,7 @@ func TestHandlerThatNeedsNoTransactionCompletes(t *testing.T) {
 			return nil
 		}).AddMiddleware(behindRecoverer(r.Middleware))
 	})
-	for _, topic := range []string{"adjacent", "publishing", "hidden"} {
+	for _, topic := range []string{"adjacent", "old", "publishing", "hidden"} {
 		named := command(t.Context(), "named", "")
 		named.Metadata.Set("name", "ping")
 		require.NoError(t, r.Publish(topic, named, command(t.Context(), "nameless", "")))

@@ -17,7 +17,7 @@ import (
 // at most once for each, and moves HandedOverAt on by at least a millisecond. A
 // hand-over for which it is false is a repeat or is late, and is to be dropped.
 func (s *Store) TakeOver(ctx context.Context, h HandOver) (bool, error) {
-	taken, err := s.write(ctx, sidepool.NewBatch(), takeOverSQL, h.ID, timestamp(h.Stamp))
+	taken, err := s.write(ctx, sidepool.NewBatch(), takeOverSQL, h.ID, timestamp(h.Stamp), nil)
 	return taken > 0, err
 }
 
@@ -87,6 +87,7 @@ type outcome struct {
 	keep               bool
 	bound              int           // If not zero, keep the intent at this many attempts.
 	delay              time.Duration // Until the next hand-over, unless pass or keep is set.
+	taker              *int64        // If not nil, a hand-over that anyone else has taken over is left alone.
 }
 
 func (o outcome) text() *string {
@@ -105,7 +106,7 @@ func (s *Store) end(ctx context.Context, h HandOver, o outcome) error {
 func (s *Store) conclude(ctx context.Context, h HandOver, o outcome) (kept bool, err error) {
 	var rows []bool
 	b := sidepool.NewBatch()
-	b.Queue(s.sql(endSQL), h.ID, timestamp(h.Stamp), o.text(), o.giveBack, o.conflict, o.pass, o.keep, o.bound, o.delay.Seconds()).
+	b.Queue(s.sql(endSQL), h.ID, timestamp(h.Stamp), o.text(), o.giveBack, o.conflict, o.pass, o.keep, o.bound, o.delay.Seconds(), o.taker).
 		Query(collect(&rows, pgx.RowTo[bool]))
 	if err := s.side.Send(ctx, b); err != nil {
 		return false, fmt.Errorf("intentstore: update intents: %w", err)

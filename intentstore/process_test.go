@@ -148,7 +148,8 @@ func TestWorkerWhoseLeaseLapsedCannotFailRenewOrComplete(t *testing.T) {
 				if !finished {
 					now := w.await("a", intentstore.Running)
 					attempts := 1
-					if point == "during, then fail" {
+					// A failure counts, unless the worker has already noticed that its lease is lost.
+					if point == "during, then fail" && !strings.Contains(child.Output(), "attempt_returned=true") {
 						attempts++
 					}
 					assert.Equal(t, []any{current.ClaimedAt, attempts, ""}, []any{now.ClaimedAt, now.Attempts, now.LastFailure})

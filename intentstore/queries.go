@@ -40,7 +40,7 @@ const claimSQL = `
 	where i.id = c.id and i.kept_at is null and ` + lastHandOver + ` is not distinct from c.expected::timestamptz
 	returning i.id, i.claimed_at`
 
-const takeOverSQL = `select attempt, conflict_count, waited from {{schema}}.take_over_intent($1::text, $2::text::timestamptz)`
+const takeOverSQL = `select attempt, conflict_count, waited from {{schema}}.take_over_intent($1::text, $2::text::timestamptz, $3::bigint)`
 
 const renewSQL = `
 	insert into {{schema}}.intent_renewals (id, seq, renewed_at)
@@ -82,6 +82,7 @@ const endSQL = `
 		as o (failure, give_back, conflict, pass, keep, bound, delay)
 	where i.id = $1::text and i.claimed_at is not distinct from $2::text::timestamptz
 		and (` + isOpen + ` or o.keep and o.failure is null and i.state = 'retrying')
+		and ($10::bigint is null or i.state <> 'running' or i.taken_by = $10::bigint)
 	returning i.kept_at is not null`
 
 // excuseSQL gives back the attempt that a claim used by lapsing, once, and resumes

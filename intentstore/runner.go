@@ -29,6 +29,7 @@ type Runner struct {
 	store  *Store
 
 	dispatches   gather.Gatherer[[]Command]
+	contested    gather.Gatherer[[]Command] // Dispatches that wait for a lock.
 	leases       lease.Keeper[*job]
 	light, heavy *lane
 	resumer      *resumer
@@ -78,6 +79,7 @@ func NewRunner(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter
 	}
 	r.ctx, r.stop = context.WithCancelCause(context.Background())
 	r.dispatches = gather.Gatherer[[]Command]{Lanes: dispatchLanes, MaxWeight: dispatchBytes, Flush: gather.Together(r.recordTogether)}
+	r.contested = gather.Gatherer[[]Command]{Lanes: dispatchLanes, MaxWeight: dispatchBytes, Flush: gather.Together(r.recordContested)}
 	r.leases = lease.Keeper[*job]{Duration: config.Grace, Renew: r.renew, Lost: func(j *job) { j.cancel(lease.ErrLost) }, Logger: logger}
 	r.resumer = newResumer(r)
 	r.work.Go(r.resumer.run)
@@ -105,6 +107,7 @@ func (r *Runner) live() {
 	cancel()
 	keeper.Wait()
 	r.dispatches.Close()
+	r.contested.Close()
 	r.resumer.close()
 	r.heavy.pool.Close()
 	_ = r.store.Close()

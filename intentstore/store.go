@@ -80,13 +80,7 @@ func (s *Store) Record(ctx context.Context, commands ...Command) error {
 	}
 	tx := txctx.From(ctx)
 	if tx == nil {
-		b := sidepool.NewBatch()
-		b.Queue(s.sql(recordSQL), recordArgs(commands)...)
-		if err := s.side.Send(ctx, b); err != nil {
-			return fmt.Errorf("intentstore: record: %w", err)
-		}
-		s.announce(ctx)
-		return nil
+		return s.recordAfter(ctx, sidepool.NewBatch(), commands)
 	}
 	if err := tx.Require(ctx, s.pool); err != nil {
 		return err
@@ -95,6 +89,16 @@ func (s *Store) Record(ctx context.Context, commands ...Command) error {
 		return fmt.Errorf("intentstore: record: %w", err)
 	}
 	s.hinter.AfterCommit(tx)
+	return nil
+}
+
+// recordAfter records checked commands at the end of b, and commits.
+func (s *Store) recordAfter(ctx context.Context, b *pgx.Batch, commands []Command) error {
+	b.Queue(s.sql(recordSQL), recordArgs(commands)...)
+	if err := s.side.Send(ctx, b); err != nil {
+		return fmt.Errorf("intentstore: record: %w", err)
+	}
+	s.announce(ctx)
 	return nil
 }
 
