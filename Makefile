@@ -8,6 +8,8 @@ CACHE := $(abspath $(or $(PGMILL_CACHE),.cache))
 LINT_VERSION := 2.12.2
 LINT_PREFIX := $(CACHE)/golangci-lint-$(LINT_VERSION)
 GOLANGCI_LINT ?= $(LINT_PREFIX)/bin/golangci-lint
+# Its results name files by path, so those of another checkout can fail this one.
+export GOLANGCI_LINT_CACHE ?= $(abspath .cache/lint-results)
 
 # Runs a command in every module, and fails at the end if any run failed.
 in_modules = status=0; for module in $(MODULES); do \
