@@ -57,6 +57,8 @@ type handler struct {
 	next   message.HandlerFunc
 	inTx   handlertx.Handler // Around call.
 	nature nature
+	// revealed says that an opaque handler has turned out to be a processor's.
+	revealed atomic.Bool
 
 	mu    sync.Mutex
 	wants map[kind]bool
@@ -98,18 +100,18 @@ func (h *handler) call(msg *message.Message) (produced []*message.Message, err e
 	}
 	// A processor puts the message in its context once it has recognised the name.
 	accepted := cqrs.OriginalMessageFromCtx(msg.Context()) == msg
-	handled := accepted || w.asked.Load() || len(produced) > 0
-	if h.nature == selective {
-		// The other signs may be those of middleware in between.
-		handled = accepted
-		h.learn(k, handled)
+	if accepted && h.nature == opaque {
+		h.revealed.Store(true)
 	}
 	switch {
-	case handled:
-	case h.nature == selective:
-		return nil, errNoHandler
+	case h.nature == selective || h.revealed.Load():
+		// Any other sign may be that of middleware in between.
+		if h.learn(k, accepted); !accepted {
+			return nil, errNoHandler
+		}
+	case h.nature == plain || w.asked.Load() || len(produced) > 0:
 	// A processor's handlers are in a router, and have no topic to publish to.
-	case h.nature == opaque && message.HandlerNameFromCtx(w) != "" && message.PublishTopicFromCtx(w) == "":
+	case message.HandlerNameFromCtx(w) != "" && message.PublishTopicFromCtx(w) == "":
 		return nil, errNoSign
 	}
 	return produced, nil

@@ -156,11 +156,25 @@ func TestACommandThatAProcessorIgnoresNeverCompletes(t *testing.T) {
 			w.dispatch(r, "", "nameless")
 			testenv.Eventually(t, "the first command to be passed over", ignored(1))
 			require.NoError(t, bus.Send(t.Context(), &unknown{}))
-			require.NoError(t, bus.Send(t.Context(), &reserve{"known"}))
 			testenv.Eventually(t, "the unknown command to be passed over", ignored(2))
+			require.NoError(t, bus.Send(t.Context(), &reserve{"known"}))
 			testenv.Eventually(t, "the known command to run", func() bool { return slices.Equal(w.effects(), []string{"known"}) })
 		})
 	}
+}
+
+func TestAHiddenProcessorIsKnownOnceItHasAcceptedACommand(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	r := w.runner(intentstore.Config{})
+	require.NoError(t, w.process(r, r, behindTenancy(r.Middleware), onReserve).Send(t.Context(), &reserve{"known"}))
+	w.drained()
+	w.dispatch(r, "", "ignored")
+	testenv.Eventually(t, "the command to be passed over", func() bool {
+		intent, err := w.store.Get(t.Context(), "ignored")
+		require.NoError(t, err)
+		return strings.Contains(intent.LastFailure, "no handler has wanted")
+	})
 }
 
 func TestHandlerThatNeedsNoTransactionCompletes(t *testing.T) {
