@@ -88,7 +88,7 @@ func TestAHandOverLocksItsRowsInOrder(t *testing.T) {
 }
 
 // A failover or a crash can lose the latest rows, and then give their ids to new ones.
-func TestRowsReadBeforeAnOutageDoNotStandForNewOnesWithTheSameIds(t *testing.T) {
+func TestRowsReadWithoutALeaseDoNotStandForNewOnesWithTheSameIds(t *testing.T) {
 	t.Parallel()
 	for name, filter := range map[string]func(string, *message.Message) bool{
 		"handed over": nil,
@@ -108,9 +108,8 @@ func TestRowsReadBeforeAnOutageDoNotStandForNewOnesWithTheSameIds(t *testing.T) 
 			o.run(c)
 			o.awaitLockWaiters(1)
 
-			replaced := o.count(`with new as (update pgmill.outbox set progress = null,
+			replaced := o.count(`with new as (update pgmill.outbox set progress = null, created_at = now(),
 				headers = headers || jsonb_build_object('messageId', 'new' || id) where id > 501 returning 1) select count(*) from new`)
-			o.exec(`select pg_terminate_backend(pid)` + lockWaiters)
 			require.NoError(t, gate.Rollback(t.Context()))
 			o.settles(0, 0)
 			assert.Equal(t, replaced, o.count(`select count(*) from pgmq.q_shop where headers->>'messageId' like 'new%'`))

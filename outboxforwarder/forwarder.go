@@ -123,8 +123,14 @@ func (f *Forwarder) with(ctx context.Context, run func(context.Context, *sidepoo
 	lanes := make([]*lane, len(f.destinations))
 	for i, d := range f.destinations {
 		lanes[i] = f.newLane(d, side)
-		defer lanes[i].close()
 	}
+	defer func() {
+		var all sync.WaitGroup
+		for _, l := range lanes {
+			all.Go(l.close)
+		}
+		all.Wait()
+	}()
 	return run(ctx, side, lanes)
 }
 

@@ -29,7 +29,7 @@ type laneSQL struct {
 	table feed.Table
 	// lock takes all of a transaction's rows, in order of id.
 	lock string
-	// ack returns how many rows matched.
+	// ack takes the time at which the newest row was created, and returns how many matched.
 	ack string
 	// postpone takes the wait in microseconds, and an object to merge into the progress.
 	postpone string
@@ -87,16 +87,19 @@ func newLaneSQL(s schema.Schema, name string, all []string, keyHeader string, ke
 		kept = s.SQL(`, kept as (insert into {{schema}}.outbox_sent (id, created_at, topic, headers, payload)
 			select id, created_at, topic, headers, payload from gone)`)
 	}
+	// A failover or a truncation can give an id to a new row, which has no claims,
+	// just like one that was read without a lease.
+	sent := t.Fence() + ` and created_at <= $4::timestamptz`
 	const afterWait = `clock_timestamp() + $4::bigint * interval '1 microsecond'`
 	update := `update ` + t.Name + ` set `
 	return laneSQL{
 		table: t,
 		lock:  `select count(*) from (select from ` + t.Name + ` where id = any($1::bigint[]) order by id for update) as locked`,
 		// Each of these raises the claims too, so that a row is settled only once.
-		ack: `with gone as (delete from ` + t.Name + ` where ` + t.Fence() + expand(` and coalesce(progress, '{}') @> {{others}} and {{unparked}}`) + `
+		ack: `with gone as (delete from ` + t.Name + ` where ` + sent + expand(` and coalesce(progress, '{}') @> {{others}} and {{unparked}}`) + `
 				returning ` + returning + `)` + kept + `,
 			marked as (` + update + expand(`progress = jsonb_set({{listed}}, array[{{name}}], jsonb_build_object('done', true, 'claims', $2::int + 1))`) + `
-				where (select count(*) from gone) < cardinality($1::bigint[]) and ` + t.Fence() + ` and id not in (select id from gone)
+				where (select count(*) from gone) < cardinality($1::bigint[]) and ` + sent + ` and id not in (select id from gone)
 				returning 1)
 			select (select count(*) from gone) + (select count(*) from marked)`,
 		postpone: update + merge(`$5::jsonb || jsonb_build_object('claims', $2::int + 1, 'due', `+afterWait+`)`) + ` where ` + t.Fence(),

@@ -144,7 +144,8 @@ func (l *lane) queueLock(b *pgx.Batch, jobs []*job) {
 func (l *lane) queueAcks(b *pgx.Batch, jobs []*job) *int64 {
 	var total int64
 	for _, g := range feed.Groups(jobs) {
-		g.Queue(b, l.sql.ack).QueryRow(func(row pgx.Row) error {
+		newest := slices.MaxFunc(g, func(a, b *job) int { return a.Value.created.Compare(b.Value.created) })
+		g.Queue(b, l.sql.ack, newest.Value.created).QueryRow(func(row pgx.Row) error {
 			var n int64
 			err := row.Scan(&n)
 			total += n

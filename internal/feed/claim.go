@@ -139,10 +139,6 @@ func (f *Feed[T]) accept(j *Job[T], row backlog.Row, asked time.Time) {
 	}
 }
 
-// outdated reports whether j was read without a lease before an outage. A failover
-// may have given its id to a new row since, which its fence would match too.
-func (f *Feed[T]) outdated(j *Job[T]) bool { return !j.leased && j.era != f.era.Load() }
-
 // awaitClaims waits for the claims on their way. Only the fetcher calls it.
 func (f *Feed[T]) awaitClaims() {
 	if last := f.claims.last; last != nil {

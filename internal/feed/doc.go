@@ -24,7 +24,6 @@
 // # Fencing
 //
 // Each claim raises a counter in the row. Every later statement names the value
-// that it was given, and the table's oid, so a stale worker matches nothing. An
-// Atomic feed may read the counter without raising it, and trusts what it read
-// only until the next outage.
+// that it was given, and the table's oid, so a stale worker matches nothing.
+// An Atomic feed may read the counter without raising it.
 package feed

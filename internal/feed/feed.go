@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -81,8 +80,7 @@ type Job[T any] struct {
 	row    backlog.Row
 	bytes  int
 	leased bool
-	era    uint32 // The feed's, before the row was read.
-	ending bool   // No longer to be renewed. Guarded by Feed.renewing.
+	ending bool // No longer to be renewed. Guarded by Feed.renewing.
 
 	// Guarded by Feed.mu.
 	state  state
@@ -107,7 +105,6 @@ type Feed[T any] struct {
 	sql    statements
 	clock  clock
 	leases lease.Keeper[*Job[T]]
-	era    atomic.Uint32 // Raised at each sign of an outage. See outdated.
 
 	life       context.Context // Ends last of all.
 	kill       context.CancelFunc
@@ -175,12 +172,11 @@ func (f *Feed[T]) take(dst []*Job[T], limit int, cancel context.CancelCauseFunc)
 	}
 }
 
-// start hands the jobs back instead if one is outdated, or if a lease ran out
-// while the process was paused.
+// start hands the jobs back instead if a lease ran out while the process was paused.
 func (f *Feed[T]) start(jobs []*Job[T], cancel context.CancelCauseFunc) bool {
 	now, valid := time.Now(), true
 	for _, j := range jobs {
-		valid = valid && !f.outdated(j) && (!j.leased || now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
+		valid = valid && (!j.leased || now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
 		j.state, j.since, j.cancel = running, now, cancel
 	}
 	if !valid {

@@ -115,7 +115,7 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 
 func (f *Feed[T]) runClaim(ctx context.Context, b *pgx.Batch, query string, rows []backlog.Row, table uint32) (map[int64]*Job[T], error) {
 	claimed := make(map[int64]*Job[T], len(rows))
-	leased, era, ids := query != f.sql.read, f.era.Load(), idsOf(rows)
+	leased, ids := query != f.sql.read, idsOf(rows)
 	slices.Sort(ids)
 	parts := [][]int64{ids}
 	// That one must see all the rows of a key at once.
@@ -126,7 +126,7 @@ func (f *Feed[T]) runClaim(ctx context.Context, b *pgx.Batch, query string, rows
 		queueByID(b, query, part, f.Lease.Microseconds(), int64(table)).Query(func(result pgx.Rows) error {
 			var dest []any
 			for result.Next() {
-				j := &Job[T]{table: table, leased: leased, era: era}
+				j := &Job[T]{table: table, leased: leased}
 				dest = f.Fields(&j.Value, append(dest[:0], &j.ID, &j.Claims))
 				if err := result.Scan(dest...); err != nil {
 					return err

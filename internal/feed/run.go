@@ -31,7 +31,7 @@ type Work[T any] struct {
 	Stopping <-chan struct{}
 	// Abandoned is closed when the worker must return, whatever it waits for.
 	Abandoned <-chan struct{}
-	// Pause is set after an outage, to make the worker rest before it takes more.
+	// Pause may be set to make the worker rest before it takes more.
 	Pause time.Duration
 }
 
@@ -126,9 +126,6 @@ func (f *Feed[T]) worker(base context.Context, batch int, w *Work[T], work func(
 		}
 		work(w)
 		cancel(nil)
-		if w.Pause > 0 {
-			f.era.Add(1)
-		}
 		f.done(w.Jobs)
 		clear(w.Jobs)
 		if w.Pause > 0 {

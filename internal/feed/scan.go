@@ -60,8 +60,6 @@ func (r *fetcher[T]) startOver(trusted bool) {
 	fresh := scanner{table: r.table, behind: true, began: time.Now()}
 	if trusted {
 		fresh.wasHigh, fresh.followUp = max(r.cursor.High, r.wasHigh), r.followUp
-	} else {
-		r.era.Add(1)
 	}
 	r.scanner = fresh
 }

@@ -64,7 +64,6 @@ func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
 	f.endRenewals(write)
 	matched, err := f.write(write)
 	for err != nil {
-		f.era.Add(1)
 		// A table that was dropped took the rows with it.
 		if failure.Code(err) == failure.UndefinedTable && f.tableIsGone() {
 			break
@@ -103,11 +102,10 @@ func (f *Feed[T]) tableIsGone() bool {
 }
 
 func (f *Feed[T]) write(jobs []*Job[T]) (matched bool, err error) {
-	current := slices.DeleteFunc(slices.Clone(jobs), func(j *Job[T]) bool { return j.Outcome == Done && f.outdated(j) })
-	if matched = true; len(current) > 0 {
-		matched, err = f.Settle(f.life, current)
+	if len(jobs) == 0 {
+		return true, nil
 	}
-	return matched && len(current) == len(jobs), err
+	return f.Settle(f.life, jobs)
 }
 
 // endRenewals gives up the leases of the jobs whose rows stay, since a renewal
