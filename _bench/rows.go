@@ -25,19 +25,19 @@ type side struct {
 func pgmillOn(messages int, play func(*trial)) side { return side{"pgmill", messages, play, 0} }
 
 var rows = []row{
-	{"e2e", compare(pgmillOn(15_000, endToEnd("pgmq-queue")), side{"stock", 5000, stockEndToEnd, 3})},
+	{"e2e", compare(pgmillOn(12_000, endToEnd("pgmq-queue")), side{"stock", 3500, stockEndToEnd, 3})},
 	{"forward-pgmq", compare(pgmillOn(100_000, forwardToPgmq), side{"stock", 10_000, stockForwardToPgmq, 20})},
 	{"forward-amqp", compare(pgmillOn(80_000, forwardToAMQP), side{"stock", 8000, stockForwardToAMQP, 12})},
 	{"drain", compare(pgmillOn(70_000, drain(1)),
-		side{"watermill-sql", 20_000, sqlDrain, 2.5}, side{"river", 25_000, riverDrain, 2.5},
-		side{"watermill-sql-best", 70_000, sqlQueueDrain, 1}, side{"pgmq-loop", 3000, pgmqLoop, 20})},
+		side{"watermill-sql", 15_000, sqlDrain, 2.5}, side{"river", 15_000, riverDrain, 2.5},
+		side{"watermill-sql-best", 70_000, sqlQueueDrain, 1}, side{"pgmq-loop", 2000, pgmqLoop, 20})},
 	{"ordered", compare(pgmillOn(60_000, drain(4)), side{"pgmq-fifo", 60_000, pgmqFIFO, 5})},
 	{"slow-handler", compare(pgmillOn(80_000, slowHandler), side{"ideal", 80_000, idealSleepers, 0.85}, side{"router-alone", 80_000, routedSleepers, 0})},
 	{"inbox", compare(pgmillOn(30_000, inbox(false)), side{"textbook", 15_000, textbookInbox, 2})},
 	{"inbox-grouped", compare(pgmillOn(60_000, inbox(true)), side{"watermill-sql", 25_000, sqlBatchInbox, 2.5})},
 	{"publish-many", compare(pgmillOn(120_000, publish(64, 1)), side{"watermill-sql", 60_000, sqlPublish(64, 1), 2})},
 	{"publish-one", compare(pgmillOn(15_000, publish(1, 1)), side{"watermill-sql", 15_000, sqlPublish(1, 1), 1})},
-	{"publish-batch", compare(pgmillOn(200_000, publish(1, 100)), side{"watermill-sql", 200_000, sqlPublish(1, 100), 1}, side{"pgmq-send-batch", 200_000, pgmqSendBatch, 0})},
+	{"publish-batch", compare(pgmillOn(150_000, publish(1, 100)), side{"watermill-sql", 150_000, sqlPublish(1, 100), 1}, side{"pgmq-send-batch", 150_000, pgmqSendBatch, 0})},
 	{"outbox-write", compare(pgmillOn(30_000, outboxWrite), side{"bare", 30_000, bareWrite, 0.85})},
 	{"latency", latency},
 	{"intents", compare(pgmillOn(10_000, intents), side{"river", 4000, riverIntents(true), 2}, side{"river-at-least-once", 6000, riverIntents(false), 0})},
