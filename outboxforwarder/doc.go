@@ -11,6 +11,6 @@
 //
 // Each [Destination] has its own workers and its own progress in every row. An
 // outage is retried for as long as it lasts. A message that is refused while
-// others get through is parked, and holds back its key until [Admin] retries or
-// discards it.
+// others get through is parked, and holds back its key until it is delivered or
+// [Admin] discards it.
 package outboxforwarder

@@ -32,20 +32,29 @@ begin
 end
 $$;
 
--- claims is the expression for a row's count of claims, with %1$s for the row.
-create procedure watch_fence(relation regclass, claims text) language plpgsql as $$
+-- The arguments are expressions. claims is a row's count of claims, with %1$s for
+-- the row. free says that the old row was nobody's, and open that anyone may delete it.
+create procedure watch_fence(relation regclass, claims text, free text, open text) language plpgsql as $$
 begin
     execute format('alter table %s add column holder text', relation);
-    execute format('create trigger a_sign before update on %s for each row when (%s > %s) execute function sign_claim()',
-        relation, format(claims, 'new'), format(claims, 'old'));
+    execute format('create trigger a_sign before update on %s for each row when (%s > %s and %s) execute function sign_claim()',
+        relation, format(claims, 'new'), format(claims, 'old'), free);
     execute format($t$create trigger stale_update after update on %s for each row
         when (new.holder <> current_setting('application_name')) execute function note_stale_write()$t$, relation);
     execute format($t$create trigger stale_delete after delete on %s for each row
-        when (old.holder <> current_setting('application_name')) execute function note_stale_write()$t$, relation);
+        when (old.holder <> current_setting('application_name') and not (%s)) execute function note_stale_write()$t$, relation, open);
 end
 $$;
 
 select pgmq.create('ledger');
-call watch_fence('pgmq.q_ledger', '%1$s.read_ct');
-call watch_fence('road_pgmq.outbox', $$coalesce((%1$s.progress->'default'->>'claims')::int, 0)$$);
-call watch_fence('road_amqp.outbox', $$coalesce((%1$s.progress->'default'->>'claims')::int, 0)$$);
+do $do$
+declare
+    claims constant text := $$coalesce((%1$s.progress->'default'->>'claims')::int, 0)$$;
+    due    constant text := $$coalesce((old.progress->'default'->>'due')::timestamptz <= clock_timestamp(), true)$$;
+begin
+    call watch_fence('pgmq.q_ledger', '%1$s.read_ct', 'true', 'false');
+    call watch_fence('road_amqp.outbox', claims, due, 'false');
+    -- A hand-over in the same database needs no lease of its own.
+    call watch_fence('road_pgmq.outbox', claims, due, due);
+end
+$do$;

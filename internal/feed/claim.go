@@ -54,7 +54,8 @@ func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
 	defer f.mu.Unlock()
 	asked, c := time.Now(), &f.claims
 	rushing := c.rush > 0
-	contended := asked.Before(c.contendedUntil) && !rushing
+	// In a rush the other readers step aside. An Atomic feed still needs its leases after a failure.
+	contended := asked.Before(c.contendedUntil) && (!rushing || f.Atomic)
 	picked := f.index.Pick(rows, bytes, contended)
 	if len(picked) == 0 {
 		return

@@ -5,6 +5,7 @@
 // A feed has three goroutines besides its workers:
 //
 //   - The fetcher scans the table into a backlog.Index and claims rows from it.
+//     Up to two claims are on their way at once, each on a goroutine of its own.
 //   - The settler records finished rows in batches.
 //   - The lease keeper renews every row in hand until it is settled.
 //
