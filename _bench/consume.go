@@ -64,13 +64,32 @@ func (t *trial) consume(c *tally, handle message.NoPublishHandlerFunc, middlewar
 func drain(consumers int) func(*trial) {
 	return func(t *trial) {
 		t.fillPgmq(t.n, nil)
-		var subs []message.Subscriber
-		for range consumers {
-			subs = append(subs, t.pgmqSubscriber(t.pool(1), 0))
-		}
-		c := t.tally(true)
-		t.consume(c, c.handle, nil, subs...)
+		t.drainWith(consumers)
 	}
+}
+
+func (t *trial) drainWith(consumers int) {
+	var subs []message.Subscriber
+	for range consumers {
+		subs = append(subs, t.pgmqSubscriber(t.pool(1), 0))
+	}
+	c := t.tally(true)
+	t.consume(c, c.handle, nil, subs...)
+}
+
+// drainLarge has Postgres make most of the backlog, as renumbered copies of whole
+// rounds of the keys. Publishing it would take longer than draining it.
+func drainLarge(t *trial) {
+	keys := max(t.keys, 1)
+	originals := min((1000+keys-1)/keys*keys, t.n)
+	t.fillPgmq(originals, nil)
+	t.exec(fmt.Sprintf(`do $$ begin for shift in %[1]d .. %[2]d by %[1]d loop
+		insert into pgmq.q_bench (enqueued_at, vt, message, headers)
+		select enqueued_at, vt, message, headers || jsonb_build_object('messageId', '%[3]s' || lpad(number::text, 12, '0'))
+		from (select *, shift + right(headers->>'messageId', 12)::int as number from pgmq.q_bench where msg_id <= %[1]d order by msg_id) as original
+		where number < %[2]d;
+	end loop; end $$; analyze`, originals, t.n, idPrefix))
+	t.drainWith(1)
 }
 
 func drainUnderSnapshot(t *trial) {

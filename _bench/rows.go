@@ -67,7 +67,7 @@ func stress(b *bench, name string) error {
 	const n = 20_000
 	sides, rates, err := b.medians(pgmillOn(n, drain(1)), []side{
 		{"snapshot", n, drainUnderSnapshot, 0.7}, {"delayed", n, drainPastDelayed, 0.7},
-		{"blocked-key", n, drainPastBlockedKey, 0.7}, {"backlog", 10 * n, drain(1), 0.7},
+		{"blocked-key", n, drainPastBlockedKey, 0.7}, {"backlog", 10 * n, drainLarge, 0.7},
 	})
 	for i, hardship := range sides[1:] {
 		report(name, hardship, rates[i+1]/rates[0], fmt.Sprintf("stressed=%.0f/s plain=%.0f/s", rates[i+1], rates[0]))
