@@ -93,7 +93,7 @@ func (r *Runner) record(ctx context.Context, commands []Command) error {
 // lock, as on an id that an open transaction has recorded, since all others would too.
 func (r *Runner) recordTogether(ctx context.Context, calls [][]Command) error {
 	b := sidepool.NewBatch()
-	b.Queue(`set local lock_timeout = '20ms'`)
+	b.Queue(sidepool.Impatient)
 	return r.store.recordAfter(ctx, b, slices.Concat(calls...))
 }
 

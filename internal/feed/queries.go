@@ -103,7 +103,7 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 	case !contended && f.Atomic:
 		query = f.sql.read
 	case !contended && !f.Table.Shared:
-		b.Queue(impatienceSQL)
+		b.Queue(sidepool.Impatient)
 		claimed, err := f.runClaim(ctx, b, f.sql.claimAlone, rows, table)
 		if failure.Code(err) != failure.LockNotAvailable {
 			return claimed, err

@@ -107,7 +107,6 @@ const (
 
 	// Locking before updating costs a sixth more. A feed that has met no other
 	// reader does without, and gives up at the first row that turns out locked.
-	impatienceSQL = `select set_config('lock_timeout', '20ms', true)`
 	claimAloneSQL = `update {{table}} set {{claim}}
 		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{free}}
 		returning {{id}}, {{claims}}, {{columns}}`

@@ -101,6 +101,10 @@ const Settings = `select set_config('enable_seqscan', 'off', true), set_config('
 		set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true),
 		set_config('lock_timeout', '5s', true), set_config('tcp_user_timeout', '10s', true)`
 
+// Impatient follows the Settings in a transaction that has something better to do
+// than wait for a lock. It then fails with failure.LockNotAvailable.
+const Impatient = `select set_config('lock_timeout', '20ms', true)`
+
 // NewBatch starts a transaction for Send, with the Settings.
 func NewBatch() *pgx.Batch {
 	b := &pgx.Batch{}
