@@ -115,7 +115,8 @@ func (p *Publisher) publish(ctx context.Context, tx *txctx.Tx, topic string, msg
 }
 
 func (p *Publisher) insertOne(ctx context.Context, tx *txctx.Tx, s stored) error {
-	if s.size() <= txctx.MaxDeferred && ctx.Err() == nil && tx.Defer(s.size(), p.one, s.topic, s.headers, slices.Clone(s.payload)) {
+	copied := func() []any { return []any{s.topic, s.headers, slices.Clone(s.payload)} }
+	if ctx.Err() == nil && tx.Defer(s.size(), p.one, copied) {
 		return nil
 	}
 	_, err := tx.Exec(ctx, p.one, s.topic, s.headers, s.payload)

@@ -13,13 +13,14 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
-// MaxDeferred bounds the bytes of deferred writes. Beside more, a round trip is nothing.
-const MaxDeferred = 64 << 10
+// maxDeferred bounds the bytes of deferred writes. Beside more, a round trip is nothing.
+const maxDeferred = 64 << 10
 
 // Defer offers a write of about size bytes whose result is not needed, and
 // reports whether it was taken. It is then sent before anything else that the
-// transaction does, or with its commit. The arguments must not change.
-func (t *Tx) Defer(size int, query string, args ...any) bool {
+// transaction does, or with its commit. args is called only if it was, and must
+// return values that do not change.
+func (t *Tx) Defer(size int, query string, args func() []any) bool {
 	p, ok := t.Pgx.(*pipelined)
 	if !ok {
 		return false
@@ -27,10 +28,10 @@ func (t *Tx) Defer(size int, query string, args ...any) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// In any other state the write fails, and should say so at once.
-	if conn := p.conn.PgConn(); p.direct || p.size+size > MaxDeferred || conn.IsClosed() || conn.IsBusy() || p.tx != nil && conn.TxStatus() != inTransaction {
+	if conn := p.conn.PgConn(); p.direct || p.size+size > maxDeferred || conn.IsClosed() || conn.IsBusy() || p.tx != nil && conn.TxStatus() != inTransaction {
 		return false
 	}
-	p.deferred, p.size = append(p.deferred, &pgx.QueuedQuery{SQL: query, Arguments: args}), p.size+size
+	p.deferred, p.size = append(p.deferred, &pgx.QueuedQuery{SQL: query, Arguments: args()}), p.size+size
 	return true
 }
 

@@ -34,7 +34,7 @@ func exec(ctx context.Context, on interface {
 
 // write inserts n as the outbox does a message.
 func write(ctx context.Context, tx pgx.Tx, n int) error {
-	if t := txctx.From(ctx); t != nil && t.Defer(1, insert, n) {
+	if t := txctx.From(ctx); t != nil && t.Defer(1, insert, func() []any { return []any{n} }) {
 		return nil
 	}
 	return exec(ctx, tx, insert, n)
@@ -113,7 +113,7 @@ func TestTheConnectionOfAFailedTransactionCommitsNothing(t *testing.T) {
 	require.NoError(t, exec(t.Context(), pool, create))
 	for _, refused := range []string{`insert into nowhere values (1)`, `select 1 / (random() * 0)`} {
 		err := txctx.Run(t.Context(), pool, pgx.TxOptions{}, func(ctx context.Context, tx pgx.Tx) error {
-			require.True(t, txctx.From(ctx).Defer(1, refused))
+			require.True(t, txctx.From(ctx).Defer(1, refused, func() []any { return nil }))
 			return exec(ctx, tx.Conn(), insert, 1)
 		})
 		assert.NotEmpty(t, failure.Code(err))
