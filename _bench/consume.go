@@ -23,7 +23,7 @@ func (t *trial) pgmqPublisher(pool *pgxpool.Pool) *pgmqpubsub.Publisher {
 }
 
 func (t *trial) pgmqSubscriber(pool *pgxpool.Pool, concurrency int) *pgmqpubsub.Subscriber {
-	sub := must(pgmqpubsub.NewSubscriber(pool, pgmqpubsub.SubscriberConfig{Concurrency: concurrency, DeleteOnAck: t.deleteOnAck}, quiet))(t)
+	sub := must(pgmqpubsub.NewSubscriber(pool, pgmqpubsub.SubscriberConfig{Concurrency: concurrency}, quiet))(t)
 	t.closeLater(sub)
 	return sub
 }
@@ -54,11 +54,7 @@ func (t *trial) consume(c *tally, handle message.NoPublishHandlerFunc, middlewar
 			t.check(sub.Close())
 		}
 	})
-	if t.deleteOnAck {
-		t.expect(fmt.Sprintf(`select %d - count(*) from pgmq.q_bench`, t.n))
-	} else {
-		t.expect(`select count(*) from pgmq.a_bench`)
-	}
+	t.expect(`select count(*) from pgmq.a_bench`)
 }
 
 func drain(consumers int) func(*trial) {

@@ -18,16 +18,15 @@ import (
 
 // bench is one run of the program.
 type bench struct {
-	ctx         context.Context
-	postgres    *testenv.Postgres
-	rabbit      *testenv.RabbitMQ
-	shape       shape
-	rounds      int
-	scale       float64
-	peers       string
-	profile     string
-	costs       bool
-	deleteOnAck bool
+	ctx      context.Context
+	postgres *testenv.Postgres
+	rabbit   *testenv.RabbitMQ
+	shape    shape
+	rounds   int
+	scale    float64
+	peers    string
+	profile  string
+	costs    bool
 }
 
 func main() {
@@ -41,7 +40,6 @@ func main() {
 	flag.StringVar(&b.peers, "peers", "", "the peers to run, with commas between; by default all")
 	flag.StringVar(&b.profile, "cpuprofile", "", "file for a profile of pgmill's last trial")
 	flag.BoolVar(&b.costs, "costs", false, "print what a message costs in each trial: WAL bytes, and this program's CPU time")
-	flag.BoolVar(&b.deleteOnAck, "delete", false, "in drain and ordered, have pgmill delete messages, not archive them")
 	flag.Parse()
 	if err := b.run(*only); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
