@@ -3,7 +3,7 @@ ONLY ?=
 # Test packages mostly wait for servers, so more of them than there are cores can run at once.
 TESTFLAGS ?= -race -count=1 -p 4 -vet=off
 
-MODULES := $(dir $(wildcard ./go.mod _examples/go.mod _bench/go.mod))
+MODULES := $(dir $(wildcard ./go.mod _examples/go.mod _bench/go.mod _faults/go.mod))
 CACHE := $(abspath $(or $(PGMILL_CACHE),.cache))
 LINT_VERSION := 2.12.2
 LINT_PREFIX := $(CACHE)/golangci-lint-$(LINT_VERSION)
@@ -43,7 +43,7 @@ bench:
 	cd _bench && go run . -only "$(ONLY)"
 
 faults:
-	go run ./internal/faults/cmd/faults
+	cd _faults && go run ./cmd/faults
 
 # Installs ahead of time what the tests would install on first use.
 servers:

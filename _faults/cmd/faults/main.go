@@ -9,8 +9,6 @@ import (
 	"os"
 	"os/signal"
 	"time"
-
-	"github.com/pgmill/pgmill/internal/faults"
 )
 
 func main() {
