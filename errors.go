@@ -1,6 +1,8 @@
 package pgmill
 
 import (
+	"time"
+
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/delivery"
@@ -35,6 +37,11 @@ func Permanent(err error) error { return failure.Permanent(err) }
 // IsPermanent reports whether err is, or wraps, a result of [Permanent]. Of
 // joined errors, all must be permanent.
 func IsPermanent(err error) bool { return failure.IsPermanent(err) }
+
+// RetryAfter sets the wait before the next attempt, in place of the backoff. It
+// works from a handler, an outbox destination and a command handler, and the
+// failure still uses an attempt. RetryAfter(nil, d) is nil.
+func RetryAfter(err error, d time.Duration) error { return failure.RetryAfter(err, d) }
 
 // ReportErrors is a router middleware that passes a handler's error to pgmill's
 // subscribers. A Watermill nack carries no reason, so without it a dead letter

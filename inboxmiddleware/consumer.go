@@ -12,6 +12,7 @@ import (
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/memo"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -131,7 +132,7 @@ func (c *consumer) judge(j *job, tx workspace, err error) error {
 	if err == nil || !tx.Lost(j.ctx) {
 		return err
 	}
-	if err = lostTo(j.ctx, err); !failure.IsOutage(err) || failure.IsPermanent(err) {
+	if err = lostTo(j.ctx, err); !pgerr.IsOutage(err) || failure.IsPermanent(err) {
 		return err
 	}
 	if cuts := c.cuts.Get(j.id, func() *atomic.Int32 { return new(atomic.Int32) }).Add(1); cuts > maxCuts {
@@ -152,7 +153,7 @@ func lostTo(ctx context.Context, err error) error {
 
 func tooSlow(err error) bool {
 	const idleInTransactionTimeout, transactionTimeout = "25P03", "25P04"
-	code := failure.Code(err)
+	code := pgerr.Code(err)
 	return code == idleInTransactionTimeout || code == transactionTimeout ||
 		errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
 }

@@ -7,8 +7,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgerrcode"
+
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/gather"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 // groupTimeout bounds a group's begin and commit, which no one message's
@@ -146,7 +149,7 @@ func (g *groups) inTurn(calls []*call, tx transaction) (parts [][]*call) {
 		}
 		parts = append([][]*call{calls[:i]}, halves(calls[i+1:])...)
 		// Its neighbours' locks and reads may be to blame, so it gets a run alone.
-		if code := failure.Code(err); code == failure.DeadlockDetected || code == failure.SerializationFailure {
+		if code := pgerr.Code(err); code == pgerrcode.DeadlockDetected || code == pgerrcode.SerializationFailure {
 			return append(parts, calls[i:i+1])
 		}
 		c.Err = err

@@ -18,7 +18,7 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/inboxmiddleware"
-	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
@@ -111,7 +111,7 @@ func TestOneFailureDoesNotFailItsGroup(t *testing.T) {
 			for i, result := range results {
 				err := receive(t, result)
 				assert.Equal(t, ids[i] == "bad", err != nil, "%s: %v", ids[i], err)
-				assert.False(t, failure.IsOutage(err), "%v", err)
+				assert.False(t, pgerr.IsOutage(err), "%v", err)
 			}
 			assert.ElementsMatch(t, []string{"a", "b", "c", "d"}, f.effects())
 			assert.Equal(t, []string{"a", "b", "c", "d"}, f.marked())

@@ -5,10 +5,12 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/handlertx"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 // workspace is a transaction as far as running one handler goes.
@@ -49,7 +51,7 @@ func (c *consumer) begin(ctx context.Context, ids []string) (tx transaction, rep
 		tx.Close(ctx)
 		// Above read committed, this is what waiting for a copy that then commits
 		// looks like. A new snapshot sees its mark.
-		if failure.Code(err) != failure.SerializationFailure {
+		if pgerr.Code(err) != pgerrcode.SerializationFailure {
 			break
 		}
 	}

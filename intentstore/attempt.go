@@ -14,6 +14,7 @@ import (
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/handlertx"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
@@ -141,7 +142,7 @@ func (r *Runner) commit(ctx context.Context, tx *handlertx.Pgx) error {
 	defer cancel()
 	err := tx.Commit(ctx)
 	switch {
-	case failure.Code(err) == staleCode:
+	case pgerr.Code(err) == staleCode:
 		return errOvertaken
 	case errors.Is(err, context.DeadlineExceeded):
 		return failure.Outage(err)

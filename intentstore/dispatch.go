@@ -6,8 +6,10 @@ import (
 	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgerrcode"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -83,7 +85,7 @@ func (r *Runner) record(ctx context.Context, commands []Command) error {
 		weight += len(c.Payload) + 1024
 	}
 	err := r.dispatches.Do(ctx, commands, weight)
-	if failure.Code(err) == failure.LockNotAvailable {
+	if pgerr.Code(err) == pgerrcode.LockNotAvailable {
 		return r.contested.Do(ctx, commands, weight)
 	}
 	return err

@@ -6,8 +6,10 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
+	"github.com/jackc/pgerrcode"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/telemetry"
 )
@@ -21,7 +23,7 @@ const (
 // judge decides what the error of an attempt costs. ctx is the handler's, and
 // cut says whether its connection has closed.
 func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) outcome {
-	code := failure.Code(err)
+	code := pgerr.Code(err)
 	// pgx closes a connection whose context ends, which is not an outage.
 	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
 	interrupted := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
@@ -33,16 +35,16 @@ func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) out
 		return outcome{giveBack: true, pass: true}
 	case failure.IsPermanent(err):
 		return outcome{cause: err, keep: true}
-	case errors.Is(err, ErrConflict), code == failure.SerializationFailure, code == failure.DeadlockDetected:
+	case errors.Is(err, ErrConflict), code == pgerrcode.SerializationFailure, code == pgerrcode.DeadlockDetected:
 		return outcome{
 			cause: err, giveBack: true, conflict: true, keep: p.Conflicts+1 >= r.config.MaxConflicts,
 			delay: retry.Delay(p.Conflicts+1, conflictDelay, min(maxConflictDelay, r.config.MaxRetryDelay)),
 		}
 	case timedOut:
-	case cut && !interrupted && (code == "" || failure.IsOutage(err)):
+	case cut && !interrupted && (code == "" || pgerr.IsOutage(err)):
 		// An outage cuts an attempt once. A command that does so every time must meet a bound.
 		return outcome{cause: err, giveBack: true, pass: true}
-	case failure.IsOutage(err) && !cut:
+	case pgerr.IsOutage(err) && !cut:
 		return outcome{cause: err, giveBack: true, delay: r.config.RetryDelay}
 	}
 	return r.failed(err, p.Attempts)

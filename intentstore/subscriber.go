@@ -113,7 +113,7 @@ func (r *Runner) offer(j *job, intent Intent, sub *subscription) error {
 	o := &offer{job: j, result: make(chan error, 1)}
 	msg := newMessage(sub.ctx, intent.ID, intent.Payload, intent.Metadata)
 	ctx := delivery.Begin(context.WithValue(sub.ctx, offerKey{r}, o), msg)
-	delivery.SetTopic(ctx, j.topic)
+	delivery.SetOrigin(ctx, delivery.Origin{Topic: j.topic})
 	msg.SetContext(ctx)
 	if !sub.send(j.ctx, msg) {
 		return context.Canceled

@@ -7,6 +7,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 const (
@@ -55,13 +56,13 @@ func (r *Runner) sendTopic(intents []Intent) error {
 	case err == nil:
 	case r.ctx.Err() != nil:
 		r.postpone(outcome{}, handOvers...)
-	case len(intents) > 1 && !failure.IsOutage(err):
+	case len(intents) > 1 && !pgerr.IsOutage(err):
 		// One command may be at fault. Sending another twice does no harm.
 		half := len(intents) / 2
 		if first, second := r.sendTopic(intents[:half]), r.sendTopic(intents[half:]); first == nil || second == nil {
 			return nil
 		}
-	case failure.IsPermanent(err) && !failure.IsOutage(err):
+	case failure.IsPermanent(err) && !pgerr.IsOutage(err):
 		r.settle(ticketOf(intents[0]), outcome{cause: err, keep: true, giveBack: true})
 	default:
 		if intents[0].LastFailure != failure.Text(err) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 const (
@@ -193,7 +194,7 @@ func (a *attempt) judgeEach(began time.Time, jobs []*job, results failure.Each) 
 			a.succeed(began, feed.Done, j)
 		case errors.Is(err, failure.ErrSkipped):
 			a.failedKeys[j.Key()] = true
-		case a.work.Interrupted() || failure.IsOutage(err) && !failure.IsPermanent(err):
+		case a.work.Interrupted() || pgerr.IsOutage(err) && !failure.IsPermanent(err):
 			a.halt(j, err)
 		default:
 			a.fail(j, err, certain)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 const (
@@ -20,7 +21,7 @@ const (
 // isOutage reports whether err says by itself that the destination is away.
 func isOutage(err error) bool {
 	netErr, ok := errors.AsType[*net.OpError](err)
-	away := ok && netErr.Op == "dial" || failure.IsOutage(err) || errors.Is(err, failure.ErrClosed)
+	away := ok && netErr.Op == "dial" || pgerr.IsOutage(err) || errors.Is(err, failure.ErrClosed)
 	return away && !failure.IsPermanent(err)
 }
 

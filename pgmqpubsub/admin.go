@@ -9,9 +9,11 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
@@ -186,7 +188,7 @@ func (a *Admin) DiscardUnrouted(ctx context.Context, f Filter) (int64, error) {
 
 // orNone treats a missing unrouted queue as an empty one.
 func orNone[T any](result T, err error) (T, error) {
-	if failure.Code(err) == failure.UndefinedTable {
+	if pgerr.Code(err) == pgerrcode.UndefinedTable {
 		err = nil
 	}
 	return result, err
@@ -248,7 +250,7 @@ func (a *Admin) eachIn(ctx context.Context, f Filter, visit func(pgmq.Queue) err
 // each visits the named queues, or all. Names are looked up, never trusted.
 func (a *Admin) each(ctx context.Context, names []string, visit func(pgmq.Queue) error) error {
 	queues, err := pgmq.Queues(ctx, a.pool)
-	if failure.Code(err) == failure.UndefinedTable {
+	if pgerr.Code(err) == pgerrcode.UndefinedTable {
 		_, err = a.Installation(ctx)
 	}
 	if err != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -56,7 +57,7 @@ func (s *subscription) handle(w *feed.Work[claim], deliver func(*message.Message
 		if s.topic != "" {
 			j.Value.Topic = s.topic
 		}
-		delivery.SetTopic(ctx, j.Value.Topic)
+		delivery.SetOrigin(ctx, delivery.Origin{Topic: j.Value.Topic})
 		msg.SetContext(ctx)
 		err = deliver(msg)
 		op.End(ctx, err)
@@ -70,7 +71,7 @@ func (s *subscription) handle(w *feed.Work[claim], deliver func(*message.Message
 		j.Outcome = feed.Released
 	default:
 		j.Outcome, j.Value.failure = feed.Failed, err
-		if failure.IsOutage(err) {
+		if pgerr.IsOutage(err) {
 			// Otherwise the worker would race through the backlog, failing every message.
 			w.Pause = s.outage.Failed(err)
 		}

@@ -7,11 +7,13 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/gather"
 	"github.com/pgmill/pgmill/internal/memo"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
@@ -110,7 +112,7 @@ func (p *Publisher) publish(ctx context.Context, tx *txctx.Tx, r *route, msgs []
 		if err == nil {
 			return p.result(ctx, c)
 		}
-		if failure.Code(err) != failure.UndefinedTable {
+		if pgerr.Code(err) != pgerrcode.UndefinedTable {
 			return err
 		}
 		// A queue was dropped since it was last used.

@@ -5,9 +5,11 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
+	"github.com/jackc/pgerrcode"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/sidepool"
@@ -29,7 +31,7 @@ func (s *subscription) judge(j *job) verdict {
 	}
 	v.Settled = int(j.Claims)
 	permanent := failure.IsPermanent(j.Value.failure)
-	if permanent || !j.Outage && !failure.IsOutage(j.Value.failure) {
+	if permanent || !j.Outage && !pgerr.IsOutage(j.Value.failure) {
 		v.Attempts++
 		v.dead = permanent || v.Attempts >= s.config.MaxDeliveries
 	}
@@ -39,7 +41,7 @@ func (s *subscription) judge(j *job) verdict {
 
 func (s *subscription) settle(ctx context.Context, jobs []*job) (matched bool, err error) {
 	matched, err = s.record(ctx, jobs, s.sql.Removal)
-	if failure.Code(err) == failure.UniqueViolation {
+	if pgerr.Code(err) == pgerrcode.UniqueViolation {
 		return s.record(ctx, jobs, s.sql.Renumbering)
 	}
 	return matched, err

@@ -56,7 +56,7 @@ func NewSubscriber(pool *pgxpool.Pool, config SubscriberConfig, logger watermill
 // Topic returns the topic that a delivered message was published to. It tells
 // messages apart in a queue that mixes topics, and is empty if another
 // producer's message has no name header.
-func Topic(msg *message.Message) string { return delivery.Topic(msg.Context()) }
+func Topic(msg *message.Message) string { return delivery.OriginOf(msg.Context()).Topic }
 
 // SubscribeInitialize creates the topic's queue and binds it, so that messages
 // are kept from now on.

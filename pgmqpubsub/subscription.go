@@ -10,10 +10,11 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgerrcode"
 
 	"github.com/pgmill/pgmill/internal/delivery"
-	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/prune"
 	"github.com/pgmill/pgmill/internal/retry"
@@ -81,7 +82,7 @@ func (s *subscription) setUp(ctx context.Context) (pgmq.Shape, error) {
 
 // repair makes a dropped queue again.
 func (s *subscription) repair(ctx context.Context, cause error) {
-	if failure.Code(cause) == failure.UndefinedTable {
+	if pgerr.Code(cause) == pgerrcode.UndefinedTable {
 		// If this fails the feed fails again, and logs that.
 		_, _ = s.setUp(ctx)
 	}

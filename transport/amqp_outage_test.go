@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
-	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/transport"
 )
@@ -40,7 +40,7 @@ func TestAMQPFrozenBrokerIsAnOutageAndCloseEnds(t *testing.T) {
 	err := r.Publisher().Publish(w.topic, msg)
 
 	require.ErrorIs(t, err, context.DeadlineExceeded)
-	assert.True(t, failure.IsOutage(err))
+	assert.True(t, pgerr.IsOutage(err))
 	closed := make(chan error)
 	go func() { closed <- r.Close() }()
 	assert.NoError(t, receive(t, closed))

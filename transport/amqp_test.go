@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
-	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/transport"
 )
@@ -201,7 +201,7 @@ func TestAMQPRefusalIsNoOutage(t *testing.T) {
 
 	err = r.Publisher().Publish(w.topic, event("does not", "k"))
 	require.ErrorContains(t, err, "refused")
-	assert.False(t, failure.IsOutage(err))
+	assert.False(t, pgerr.IsOutage(err))
 
 	huge := event("huge", "k")
 	huge.Metadata["note"] = strings.Repeat("x", 200<<10)

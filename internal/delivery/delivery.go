@@ -7,8 +7,11 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/failure"
 )
 
 // Metadata keys that link a message to the one that caused it.
@@ -26,7 +29,7 @@ type key struct{}
 type handling struct {
 	context.Context
 	id, correlation string
-	topic           string
+	origin          Origin
 	err             atomic.Pointer[error]
 }
 
@@ -47,16 +50,28 @@ func Begin(ctx context.Context, msg *message.Message) context.Context {
 	return &handling{Context: ctx, id: msg.UUID, correlation: cmp.Or(msg.Metadata[CorrelationID], msg.UUID)}
 }
 
-// SetTopic records the topic that the message was published to. A subscriber
-// whose queue mixes topics calls it before it delivers the message.
-func SetTopic(ctx context.Context, topic string) { from(ctx).topic = topic }
+// Origin is what pgmill's consumer knows of a message that it delivers. From any
+// other subscriber it is zero.
+type Origin struct {
+	// Topic is what the message was published to.
+	Topic string
+	// Service names the service or consumer group that receives it, if any.
+	Service string
+	// Key is equal for the messages that stay in order with each other.
+	Key int64
+	// Lease is how long the message stays hidden once its process stops answering.
+	Lease time.Duration
+}
 
-// Topic returns what SetTopic recorded, or "".
-func Topic(ctx context.Context) string {
+// SetOrigin records the origin, before the message is delivered.
+func SetOrigin(ctx context.Context, origin Origin) { from(ctx).origin = origin }
+
+// OriginOf returns what SetOrigin recorded.
+func OriginOf(ctx context.Context) Origin {
 	if h := from(ctx); h != nil {
-		return h.topic
+		return h.origin
 	}
-	return ""
+	return Origin{}
 }
 
 // Ensure calls Begin on behalf of a subscriber that is not pgmill's, and
@@ -71,6 +86,7 @@ func Ensure(msg *message.Message) context.Context {
 // Report records the result of the latest attempt to handle the message.
 func Report(ctx context.Context, err error) {
 	if h := from(ctx); h != nil {
+		err = failure.Safe(err)
 		h.err.Store(&err)
 	}
 }

@@ -1,14 +1,14 @@
-// Package failure sorts errors into those that count as a failed attempt, those
-// that no retry can mend, and outages, which are nobody's fault.
+// Package failure holds the marks with which an error says what should follow it.
+// It links no database code.
 package failure
 
 import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
-
-	"github.com/jackc/pgx/v5/pgconn"
+	"time"
 )
 
 // Errors shared by the public packages.
@@ -47,23 +47,23 @@ func Permanent(err error) error {
 
 // IsPermanent reports whether err is marked. Joined errors are permanent only
 // if all are: giving up on one handler must not give up on another.
-func IsPermanent(err error) bool {
+func IsPermanent(err error) bool { return allAre[permanent](err) }
+
+// allAre reports whether err has the mark M, or joins errors that all have it.
+func allAre[M error](err error) bool {
 	switch e := err.(type) { //nolint:errorlint // This is the walk along the chain.
-	case permanent:
+	case M:
 		return true
+	case *safe:
+		return unlessPanic(func() bool { return allAre[M](e.cause) })
 	case interface{ Unwrap() error }:
-		return IsPermanent(e.Unwrap())
+		return allAre[M](e.Unwrap())
 	case interface{ Unwrap() []error }:
 		// fmt.Errorf with several %w describes one failure, not several.
 		if !isJoin(err) {
-			return errors.As(err, new(permanent))
+			return errors.As(err, new(M))
 		}
-		for _, part := range e.Unwrap() {
-			if !IsPermanent(part) {
-				return false
-			}
-		}
-		return true
+		return !slices.ContainsFunc(e.Unwrap(), func(part error) bool { return !allAre[M](part) })
 	}
 	return false
 }
@@ -76,7 +76,9 @@ type outage struct{ error }
 
 func (o outage) Unwrap() error { return o.error }
 
-// Outage marks err as caused by a database or transport that was unavailable.
+// Outage marks the error of one of pgmill's own calls, which a database or a
+// broker did not answer. It says nothing about a handler that returns it, since
+// that may have called another database than pgmill's.
 func Outage(err error) error {
 	if err == nil {
 		return nil
@@ -84,32 +86,46 @@ func Outage(err error) error {
 	return outage{err}
 }
 
-// IsOutage reports whether err is marked, or is Postgres being unreachable,
-// shutting down, read-only after a failover, or out of a resource.
-func IsOutage(err error) bool {
-	if errors.As(err, new(outage)) || errors.As(err, new(*pgconn.ConnectError)) || errors.Is(err, pgconn.ErrConnClosed) {
-		return true
+// IsOutage reports whether err is, or wraps, a result of Outage.
+func IsOutage(err error) bool { return errors.As(err, new(outage)) }
+
+type unhandled struct{ error }
+
+func (u unhandled) Unwrap() error { return u.error }
+
+// Unhandled marks err as pgmill's own reason for not running a handler, or for
+// cutting it short. No attempt is used.
+func Unhandled(err error) error {
+	if err == nil {
+		return nil
 	}
-	code := Code(err)
-	return strings.HasPrefix(code, "08") && code != "08P01" ||
-		strings.HasPrefix(code, "57P") || strings.HasPrefix(code, "53") || code == "25006"
+	return unhandled{err}
 }
 
-// Results of Code that callers act on.
-const (
-	UniqueViolation      = "23505"
-	SerializationFailure = "40001"
-	DeadlockDetected     = "40P01"
-	UndefinedTable       = "42P01"
-	LockNotAvailable     = "55P03"
-)
+// IsUnhandled reports whether err is marked. Of joined errors all must be, since
+// a handler's real failure counts whatever became of another.
+func IsUnhandled(err error) bool { return allAre[unhandled](err) }
 
-// Code returns the SQLSTATE of a Postgres error, or "".
-func Code(err error) string {
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
-		return pgErr.Code
+type retryAfter struct {
+	error
+	wait time.Duration
+}
+
+func (r retryAfter) Unwrap() error { return r.error }
+
+// RetryAfter marks err with the wait before the next attempt.
+func RetryAfter(err error, wait time.Duration) error {
+	if err == nil {
+		return nil
 	}
-	return ""
+	return retryAfter{err, max(wait, 0)}
+}
+
+// Wait returns the wait that RetryAfter has set on err, if it has.
+func Wait(err error) (wait time.Duration, set bool) {
+	var r retryAfter
+	set = errors.As(err, &r)
+	return r.wait, set
 }
 
 const maxText = 4096
@@ -117,7 +133,7 @@ const maxText = 4096
 // Text returns err's message in a form that a text or jsonb column accepts:
 // valid UTF-8 without NUL, and at most about 4 KiB.
 func Text(err error) string {
-	text := err.Error()
+	text := Safe(err).Error()
 	if len(text) > maxText {
 		text = text[:maxText] + "…"
 	}

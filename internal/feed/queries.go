@@ -6,10 +6,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/backlog"
-	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
@@ -105,7 +106,7 @@ func (f *Feed[T]) queryClaim(ctx context.Context, rows []backlog.Row, table uint
 	case !contended && !f.Table.Shared:
 		b.Queue(sidepool.Impatient)
 		claimed, err := f.runClaim(ctx, b, f.sql.claimAlone, rows, table)
-		if failure.Code(err) != failure.LockNotAvailable {
+		if pgerr.Code(err) != pgerrcode.LockNotAvailable {
 			return claimed, err
 		}
 		b = sidepool.NewBatch()

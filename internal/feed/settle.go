@@ -4,7 +4,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/jackc/pgerrcode"
+
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/retry"
 )
 
@@ -65,10 +67,10 @@ func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
 	matched, err := f.write(write)
 	for err != nil {
 		// A table that was dropped took the rows with it.
-		if failure.Code(err) == failure.UndefinedTable && f.tableIsGone() {
+		if pgerr.Code(err) == pgerrcode.UndefinedTable && f.tableIsGone() {
 			break
 		}
-		if failure.Code(err) == "" || failure.IsOutage(err) {
+		if pgerr.Code(err) == "" || pgerr.IsOutage(err) {
 			for _, j := range write {
 				j.Outage = true
 			}
@@ -98,7 +100,7 @@ func (f *Feed[T]) settle(jobs []*Job[T], outage *retry.Outage) bool {
 
 func (f *Feed[T]) tableIsGone() bool {
 	_, err := f.queryLook(f.life, nil, false)
-	return failure.Code(err) == failure.UndefinedTable
+	return pgerr.Code(err) == pgerrcode.UndefinedTable
 }
 
 func (f *Feed[T]) write(jobs []*Job[T]) (matched bool, err error) {

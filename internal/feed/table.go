@@ -20,6 +20,10 @@ type Table struct {
 	Holds string
 	// Claims is the integer that Claim raises.
 	Claims string
+	// Created is when the row was written, which never changes.
+	Created string
+	// Paused, if set, is a condition under which nothing is claimed. It names no column.
+	Paused string
 	// Size estimates the bytes that Columns would return.
 	Size string
 	// Claim and Extend are SET lists that lease a row {{until}} some time.

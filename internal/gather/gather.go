@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 // Call is one caller's part of a batch.
@@ -111,7 +112,7 @@ func Together[T any](write func(ctx context.Context, items []T) error) (flush fu
 			items[i] = call.Item
 		}
 		err := write(ctx, items)
-		if len(calls) > 1 && failure.Code(err) != "" && !failure.IsOutage(err) {
+		if len(calls) > 1 && pgerr.Code(err) != "" && !pgerr.IsOutage(err) {
 			flush(ctx, calls[:len(calls)/2])
 			flush(ctx, calls[len(calls)/2:])
 			return

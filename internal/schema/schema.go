@@ -37,3 +37,9 @@ func (s Schema) String() string { return s.name }
 func (s Schema) SQL(query string) string {
 	return strings.ReplaceAll(query, "{{schema}}", `"`+s.name+`"`)
 }
+
+// Paused returns the condition that an operator has paused something. kind is
+// queue, destination, command or schedule, and name is an SQL expression.
+func (s Schema) Paused(kind, name string) string {
+	return s.SQL(`exists (select from {{schema}}.pauses as pause where pause.kind = '`+kind+`' and pause.name = `) + name + `)`
+}

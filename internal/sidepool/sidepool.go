@@ -29,6 +29,7 @@ type Pool struct {
 	*pgxpool.Pool
 	origin *pgxpool.Pool
 	users  int // Guarded by mu.
+	probe  probe
 }
 
 var (
@@ -102,7 +103,7 @@ const Settings = `select set_config('enable_seqscan', 'off', true), set_config('
 		set_config('lock_timeout', '5s', true), set_config('tcp_user_timeout', '10s', true)`
 
 // Impatient follows the Settings in a transaction that has something better to do
-// than wait for a lock. It then fails with failure.LockNotAvailable.
+// than wait for a lock. It then fails with pgerrcode.LockNotAvailable.
 const Impatient = `select set_config('lock_timeout', '20ms', true)`
 
 // NewBatch starts a transaction for Send, with the Settings.

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/internal/txctx"
 )
@@ -47,8 +47,8 @@ func stored(t *testing.T, pool *pgxpool.Pool) (rows []int) {
 
 // class is what a caller can match in an error.
 func class(err error) string {
-	return fmt.Sprintf("failed=%t code=%s cancelled=%t aborted=%t outage=%t retry=%t", err != nil, failure.Code(err),
-		errors.Is(err, context.Canceled), errors.Is(err, pgx.ErrTxCommitRollback), failure.IsOutage(err), pgconn.SafeToRetry(err))
+	return fmt.Sprintf("failed=%t code=%s cancelled=%t aborted=%t outage=%t retry=%t", err != nil, pgerr.Code(err),
+		errors.Is(err, context.Canceled), errors.Is(err, pgx.ErrTxCommitRollback), pgerr.IsOutage(err), pgconn.SafeToRetry(err))
 }
 
 // firsts are first statements. Their transaction goes on whatever they return.
@@ -116,7 +116,7 @@ func TestTheConnectionOfAFailedTransactionCommitsNothing(t *testing.T) {
 			require.True(t, txctx.From(ctx).Defer(1, refused, func() []any { return nil }))
 			return exec(ctx, tx.Conn(), insert, 1)
 		})
-		assert.NotEmpty(t, failure.Code(err))
+		assert.NotEmpty(t, pgerr.Code(err))
 		assert.Empty(t, stored(t, pool))
 	}
 }

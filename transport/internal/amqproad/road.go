@@ -17,6 +17,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/transport/internal/aside"
 	"github.com/pgmill/pgmill/transport/internal/dispatch"
 )
@@ -67,7 +68,7 @@ func (r *Road) Consume(ctx context.Context, topics []string, handle dispatch.Han
 	}
 	c := newConsumer(r, topics, handle)
 	first, err := c.connect(ctx)
-	if err != nil && (!r.config.DisableStartupCheck || !failure.IsOutage(err)) {
+	if err != nil && (!r.config.DisableStartupCheck || !pgerr.IsOutage(err)) {
 		return nil, err
 	}
 	done := make(chan struct{})

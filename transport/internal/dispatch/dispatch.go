@@ -130,7 +130,7 @@ func (d *Dispatcher) forgetOld() {
 func Deliver(ctx context.Context, place *telemetry.Place, handle Handler, topic string, msg *message.Message) error {
 	ctx, op := place.Process(ctx, msg)
 	ctx = delivery.Begin(ctx, msg)
-	delivery.SetTopic(ctx, topic)
+	delivery.SetOrigin(ctx, delivery.Origin{Topic: topic})
 	// The original may be delivered again, so it keeps its own context.
 	attempt := &message.Message{UUID: msg.UUID, Metadata: msg.Metadata, Payload: msg.Payload}
 	attempt.SetContext(ctx)

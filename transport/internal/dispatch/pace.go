@@ -3,7 +3,7 @@ package dispatch
 import (
 	"time"
 
-	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/retry"
 )
 
@@ -23,7 +23,7 @@ func (s *Session) observe(err error) {
 	defer s.mu.Unlock()
 	switch {
 	case s.draining || s.ending():
-	case failure.IsOutage(err):
+	case pgerr.IsOutage(err):
 		s.pace.interval = s.pace.outage.Failed(err)
 		s.restLocked()
 	case s.pace.interval > 0:

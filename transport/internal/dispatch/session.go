@@ -9,6 +9,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/keyed"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/telemetry"
 )
@@ -217,7 +218,7 @@ func (s *Session) attempt(it *Item) (wait time.Duration, settled bool) {
 				s.forget(it)
 			}
 			return 0, true
-		case s.ending() || failure.IsOutage(err):
+		case s.ending() || pgerr.IsOutage(err):
 			return s.outageDelay(it), false
 		}
 		r = record{failures: r.failures + 1, due: time.Now(), reason: err}

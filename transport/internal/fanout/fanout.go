@@ -151,7 +151,7 @@ func (s *subscription) deliver(topic string, original *message.Message) error {
 	lifetime, cancel := context.WithCancel(original.Context())
 	defer cancel()
 	ctx := delivery.Begin(withValues{lifetime, s.ctx}, msg)
-	delivery.SetTopic(ctx, topic)
+	delivery.SetOrigin(ctx, delivery.Origin{Topic: topic})
 	msg.SetContext(ctx)
 
 	select {

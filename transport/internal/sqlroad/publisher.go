@@ -14,6 +14,7 @@ import (
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/gather"
 	"github.com/pgmill/pgmill/internal/memo"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/telemetry"
@@ -108,7 +109,7 @@ func (p *publisher) Publish(topic string, messages ...*message.Message) error {
 		err = p.calls.Do(ctx, rows, weight)
 	}
 	if err != nil {
-		if failure.Code(err) == "" {
+		if pgerr.Code(err) == "" {
 			err = failure.Outage(err) // Postgres did not get to say no.
 		}
 		err = fmt.Errorf("pgmill: publish to %q over SQL: %w", topic, err)

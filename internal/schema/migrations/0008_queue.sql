@@ -1,0 +1,68 @@
+-- The queues of the services whose transport is not pgmq. The columns that a
+-- pgmq queue also has mean the same here, so one consumer reads both.
+create table {{schema}}.queue (
+    msg_id      bigint generated always as identity primary key,
+    enqueued_at timestamptz not null default now(),
+    -- When the row can next be claimed: after its delay, its lease or its backoff.
+    vt          timestamptz not null default now(),
+    -- Raised by each claim, which it fences.
+    read_ct     integer not null default 0,
+    service     text collate "C" not null,
+    topic       text collate "C" not null,
+    headers     jsonb not null,
+    message     bytea not null
+) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+
+-- The rows that were tried and came back. They hold back their keys.
+create index queue_returned on {{schema}}.queue (service) where headers ? 'pgmill-settled';
+
+-- Dead letters, under ids of their own. The header pgmill-reason says why.
+create table {{schema}}.queue_archive (
+    msg_id      bigint generated always as identity primary key,
+    enqueued_at timestamptz not null,
+    archived_at timestamptz not null default now(),
+    vt          timestamptz not null,
+    read_ct     integer not null,
+    service     text collate "C" not null,
+    topic       text collate "C" not null,
+    headers     jsonb not null,
+    message     bytea not null
+);
+
+create index queue_archive_service on {{schema}}.queue_archive (service, msg_id);
+
+-- Each running instance of a service renews its row, and deletes it when it stops.
+create table {{schema}}.replicas (
+    id         text collate "C" primary key,
+    service    text collate "C" not null,
+    host       text not null,
+    transport  text not null,
+    -- The pgmq queue that it reads, or null for the table above.
+    pgmq_queue text,
+    started_at timestamptz not null default now(),
+    seen_at    timestamptz not null default now()
+);
+
+-- The handlers that any replica of a service runs. A message is acked only when
+-- all those of its topic have had it.
+create table {{schema}}.handlers (
+    service text collate "C",
+    topic   text collate "C",
+    handler text collate "C",
+    since   timestamptz not null default now(),
+    -- Renewed by every replica that runs the handler.
+    seen_at timestamptz not null default now(),
+    -- Set when no replica has run it for long. Messages enqueued before then
+    -- become dead letters, and later ones do without it.
+    gone_at timestamptz,
+    primary key (service, topic, handler)
+);
+
+-- What an operator has paused. A queue's name is its pgmq queue's or its service's.
+create table {{schema}}.pauses (
+    kind      text check (kind in ('queue', 'destination', 'command', 'schedule')),
+    name      text collate "C",
+    paused_at timestamptz not null default now(),
+    paused_by text not null default current_user,
+    primary key (kind, name)
+);
