@@ -142,19 +142,28 @@ func DueSQL(until, wait string) string {
 		when ` + wait + ` > 0 then clock_timestamp() + ` + wait + ` * interval '1 microsecond' end`
 }
 
-// ParseDelay reads Watermill's delay metadata. Watermill cuts its time down to
-// whole seconds, so a message can be due up to a second before it was asked for.
+// ParseDelay reads Watermill's delay metadata. The message is never due before
+// the time that was asked for, and at most a second after it.
 func ParseDelay(md message.Metadata) (Delay, error) {
-	var d Delay
-	var err error
-	if until := md[DelayedUntil]; until != "" {
-		if d.Until, err = time.Parse(time.RFC3339, until); err != nil {
-			return d, failure.Permanent(failure.Config(DelayedUntil, "%.64q is not an RFC 3339 time", until))
-		}
-	} else if wait := md[DelayedFor]; wait != "" {
-		if d.For, err = time.ParseDuration(wait); err != nil {
-			return d, failure.Permanent(failure.Config(DelayedFor, "%.64q is not a duration", wait))
-		}
+	until, wait := md[DelayedUntil], md[DelayedFor]
+	if until == "" && wait == "" {
+		return Delay{}, nil
 	}
-	return d, nil
+	duration, err := time.ParseDuration(wait)
+	if until == "" {
+		if err != nil {
+			return Delay{}, failure.Permanent(failure.Config(DelayedFor, "%.64q is not a duration", wait))
+		}
+		return Delay{For: duration}, nil
+	}
+	due, err := time.Parse(time.RFC3339, until)
+	if err != nil {
+		return Delay{}, failure.Permanent(failure.Config(DelayedUntil, "%.64q is not an RFC 3339 time", until))
+	}
+	// Watermill sets both, and cuts the time down to whole seconds. What was asked
+	// for is within that second, and no later than the duration counted from now.
+	if due.Nanosecond() == 0 && duration > 0 {
+		due = due.Add(min(max(time.Now().Add(duration).Sub(due), 0), time.Second))
+	}
+	return Delay{Until: due}, nil
 }
