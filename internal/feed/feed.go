@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
+	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/backlog"
 	"github.com/pgmill/pgmill/internal/keyed"
@@ -21,8 +22,14 @@ type Config[T any] struct {
 	Table Table
 	// Fields appends the scan targets for Table.Columns.
 	Fields func(value *T, dest []any) []any
+	// WithClaim, if set, queues a statement to follow each claim in its round
+	// trip. The function that it returns is given each job before Load is.
+	WithClaim func(b *pgx.Batch) (apply func(*Job[T]))
 	// Load finishes reading a claimed row and returns the bytes it occupies.
 	Load func(*Job[T]) int
+	// Together, if set, says which jobs a worker gets in batches, however long a
+	// batch takes. It gets the others one at a time. It is asked once, after Load.
+	Together func(*Job[T]) bool
 	// Settle records the jobs' outcomes in one fenced transaction, and reports
 	// whether every Done job matched its row. After an error it is called again.
 	Settle func(ctx context.Context, jobs []*Job[T]) (matched bool, err error)

@@ -137,11 +137,16 @@ func (f *Feed[T]) runClaim(ctx context.Context, b *pgx.Batch, query string, rows
 			return result.Err()
 		})
 	}
+	apply := func(*Job[T]) {}
+	if f.WithClaim != nil {
+		apply = f.WithClaim(b)
+	}
 	if err := f.DB.Send(ctx, b); err != nil {
 		return nil, err
 	}
 	for _, row := range rows {
 		if j := claimed[row.ID]; j != nil {
+			apply(j)
 			j.bytes = f.Load(j)
 		}
 	}

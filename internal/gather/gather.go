@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/jackc/pgx/v5/pgxpool"
+
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/pgerr"
 )
@@ -25,12 +27,18 @@ type Call[T any] struct {
 // runs on its own goroutine at once; calls that find none go together in the
 // next flush. Set the exported fields before the first call.
 type Gatherer[T any] struct {
+	// Pool is the user's pool on which Flush works. If it prepares each connection
+	// from the caller's context, say for a tenant, every call goes alone and at once.
+	Pool  *pgxpool.Pool
 	Lanes int
 	// MaxWeight bounds a batch. A heavier call goes alone.
 	MaxWeight int
 	// Flush does the work and sets each call's Err. Its context is the caller's
 	// for a lone call. A shared one is cancelled by nobody, so Flush bounds it.
 	Flush func(ctx context.Context, calls []*Call[T])
+
+	setUp sync.Once
+	alone bool
 
 	mu      sync.Mutex // Guards the fields below.
 	waiting []*Call[T]
@@ -42,13 +50,14 @@ type Gatherer[T any] struct {
 // Do returns the result of flushing item. If ctx ends first, the item is
 // withdrawn, unless its flush has begun and so may still take effect.
 func (g *Gatherer[T]) Do(ctx context.Context, item T, weight int) error {
+	g.setUp.Do(func() { g.alone = g.Pool != nil && preparesConns(g.Pool.Config()) })
 	call := &Call[T]{Item: item, weight: weight}
 	g.mu.Lock()
 	if g.closed {
 		g.mu.Unlock()
 		return failure.ErrClosed
 	}
-	if g.busy < g.Lanes {
+	if g.alone || g.busy < g.Lanes {
 		g.busy++
 		g.lanes.Add(1)
 		g.mu.Unlock()
@@ -73,6 +82,10 @@ func (g *Gatherer[T]) Do(ctx context.Context, item T, weight int) error {
 		g.waiting = slices.DeleteFunc(g.waiting, func(c *Call[T]) bool { return c == call })
 		return ctx.Err()
 	}
+}
+
+func preparesConns(c *pgxpool.Config) bool {
+	return c.PrepareConn != nil || c.BeforeAcquire != nil //nolint:staticcheck // Users may still set the older hook.
 }
 
 // next takes the next batch for a lane, or frees the lane and returns nil.

@@ -1,35 +1,48 @@
 // Package sidepool gives pgmill's own short statements a few connections beside
 // the user's pool. Handlers can hold every connection of that pool, and acks,
 // lease renewals and queue creation must not wait for them.
+//
+// Since all those statements pass through it, the package also knows whether
+// the database works, and replaces connections that no longer do.
 package sidepool
 
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 // Timeout bounds each statement, so that a connection gone silent is given up.
 const Timeout = 20 * time.Second
 
 const (
-	maxConns    = 4
-	idleTime    = 3 * time.Second
-	dialTimeout = 10 * time.Second
+	// Statements run usualConns at a time. One that takes longer than slow is
+	// probably waiting for a lock, and no longer counts, up to maxConns in all.
+	usualConns, maxConns = 4, 16
+	slow                 = 250 * time.Millisecond
+
+	// When the server refuses a connection, one of the user's is borrowed. That
+	// is waited for, and then preferred to asking the server again, for this long.
+	borrowTime = 2 * time.Second
 )
 
 // Pool is the side pool that all users of one pgxpool.Pool share. It connects
 // only when used and lets idle connections go.
 type Pool struct {
 	*pgxpool.Pool
-	origin *pgxpool.Pool
-	users  int // Guarded by mu.
-	probe  probe
+	origin  *pgxpool.Pool
+	users   int           // Guarded by mu.
+	turns   chan struct{} // Holds a value for each statement that counts.
+	refused atomic.Pointer[time.Time]
+	health  health
 }
 
 var (
@@ -43,26 +56,13 @@ func Open(origin *pgxpool.Pool) *Pool {
 	defer mu.Unlock()
 	p := pools[origin]
 	if p == nil {
-		// Only a size below one makes NewWithConfig fail.
-		pool, _ := pgxpool.NewWithConfig(context.Background(), configure(origin.Config()))
-		p = &Pool{Pool: pool, origin: origin}
+		// pgx has accepted these settings once already.
+		pool, _ := newSide(origin)
+		p = &Pool{Pool: pool, origin: origin, turns: make(chan struct{}, usualConns)}
 		pools[origin] = p
 	}
 	p.users++
 	return p
-}
-
-func configure(c *pgxpool.Config) *pgxpool.Config {
-	c.MaxConns, c.MinConns, c.MinIdleConns = maxConns, 0, 0
-	c.MaxConnIdleTime, c.HealthCheckPeriod = idleTime, time.Second
-	if c.ConnConfig.ConnectTimeout == 0 {
-		c.ConnConfig.ConnectTimeout = dialTimeout
-	}
-	c.ConnConfig.OnNotification = nil
-	c.ConnConfig.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
-		return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn()}
-	}
-	return c
 }
 
 // Close gives up one use. The last one closes the connections.
@@ -79,73 +79,94 @@ func (p *Pool) Close() {
 	}
 }
 
-// Dedicated opens a connection for a long wait, outside the pool's count.
-func (p *Pool) Dedicated(ctx context.Context) (conn *pgx.Conn, hangUp func(), err error) {
-	pooled, err := p.Acquire(ctx)
-	if err != nil {
-		return nil, nil, err
+// Exec runs one statement, without the Settings.
+func (p *Pool) Exec(ctx context.Context, sql string, args ...any) (tag pgconn.CommandTag, err error) {
+	err = p.use(ctx, func(conn *pgx.Conn) error {
+		tag, err = conn.Exec(ctx, sql, args...)
+		return err
+	})
+	return tag, err
+}
+
+// QueryRow runs one query, without the Settings, when its row is scanned.
+func (p *Pool) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	return rowFunc(func(dest ...any) error {
+		return p.use(ctx, func(conn *pgx.Conn) error { return conn.QueryRow(ctx, sql, args...).Scan(dest...) })
+	})
+}
+
+type rowFunc func(dest ...any) error
+
+func (scan rowFunc) Scan(dest ...any) error { return scan(dest...) }
+
+// use lends a connection to run, and learns from the result.
+func (p *Pool) use(ctx context.Context, run func(*pgx.Conn) error) error {
+	select {
+	case p.turns <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
 	}
-	conn = pooled.Hijack()
-	return conn, func() {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-		defer cancel()
-		_ = conn.Close(ctx)
-	}, nil
-}
+	endTurn := func() { <-p.turns }
+	overdue := time.AfterFunc(slow, endTurn)
+	defer func() {
+		if overdue.Stop() {
+			endTurn()
+		}
+	}()
 
-// Settings prepares a transaction for pgmill's statements, until it ends.
-//
-// A queue's statistics are nearly always wrong, since it is empty when analysed
-// and full when it matters. So the planner is left nothing but index lookups.
-// tcp_user_timeout frees the locks of a client that stopped reading a result.
-const Settings = `select set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-		set_config('plan_cache_mode', 'force_generic_plan', true), set_config('jit', 'off', true),
-		set_config('lock_timeout', '5s', true), set_config('tcp_user_timeout', '10s', true)`
-
-// Impatient follows the Settings in a transaction that has something better to do
-// than wait for a lock. It then fails with pgerrcode.LockNotAvailable.
-const Impatient = `select set_config('lock_timeout', '20ms', true)`
-
-// NewBatch starts a transaction for Send, with the Settings.
-func NewBatch() *pgx.Batch {
-	b := &pgx.Batch{}
-	b.Queue(`begin isolation level read committed`)
-	b.Queue(Settings)
-	return b
-}
-
-// Send runs and commits a batch from NewBatch in one round trip.
-func (p *Pool) Send(ctx context.Context, b *pgx.Batch) error {
-	ctx, cancel := context.WithTimeout(ctx, Timeout)
-	defer cancel()
-	conn, err := p.Acquire(ctx)
+	conn, err := p.acquire(ctx)
 	if err != nil {
+		if pgerr.IsOutage(err) && ctx.Err() == nil {
+			p.Failed(err)
+		}
 		return err
 	}
 	defer conn.Release()
-	b.Queue(`commit`)
-	err = conn.SendBatch(ctx, b).Close()
-	switch {
+	switch err = run(conn.Conn()); {
 	case err == nil:
-	case conn.Conn().IsClosed():
-		// Whatever cut this connection has probably cut the idle ones too.
+	case pgerr.Code(err) == pgerrcode.ReadOnlySQLTransaction:
+		p.Failed(err)
+		retire(ctx, conn.Conn())
+	case conn.Conn().IsClosed() && ctx.Err() != nil:
+		// If the network has gone silent, it has for the idle connections too.
 		p.Reset()
-	default:
+	case conn.Conn().IsClosed() || pgerr.IsOutage(err):
+		p.Failed(err)
+	case conn.Conn().PgConn().TxStatus() != 'I':
 		// If this fails too, Release discards the connection.
 		_, _ = conn.Exec(ctx, `rollback`)
 	}
 	return err
 }
 
-// Into returns a callback that scans a queued query's row.
-func Into(dest ...any) func(pgx.Row) error {
-	return func(row pgx.Row) error { return row.Scan(dest...) }
+// retire has Release close a connection, by leaving it in a transaction. That
+// also makes a pooler close the session behind it.
+func retire(ctx context.Context, conn *pgx.Conn) { _, _ = conn.Exec(ctx, `begin`) }
+
+// acquire returns a connection of the side pool, or else one of the user's.
+func (p *Pool) acquire(ctx context.Context) (*pgxpool.Conn, error) {
+	if at := p.refused.Load(); at != nil && time.Since(*at) < borrowTime && p.Stat().IdleConns() == 0 && p.origin.Stat().IdleConns() > 0 {
+		if conn := p.borrow(ctx); conn != nil {
+			return conn, nil
+		}
+	}
+	conn, err := p.Acquire(ctx)
+	if err == nil || ctx.Err() != nil {
+		return conn, err
+	}
+	if pgerr.Code(err) == pgerrcode.TooManyConnections || p.origin.Stat().IdleConns() > 0 {
+		if conn := p.borrow(ctx); conn != nil {
+			p.refused.Store(new(time.Now()))
+			return conn, nil
+		}
+	}
+	return nil, err
 }
 
-// Affected returns a callback that adds a queued statement's row count to total.
-func Affected(total *int64) func(pgconn.CommandTag) error {
-	return func(tag pgconn.CommandTag) error {
-		*total += tag.RowsAffected()
-		return nil
-	}
+// borrow returns nil if it fails. The server's refusal is the error to report.
+func (p *Pool) borrow(ctx context.Context) *pgxpool.Conn {
+	ctx, cancel := context.WithTimeout(ctx, borrowTime)
+	defer cancel()
+	conn, _ := p.origin.Acquire(ctx)
+	return conn
 }

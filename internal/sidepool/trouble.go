@@ -4,57 +4,140 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/jackc/pgerrcode"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
-const probeTimeout = 5 * time.Second
+const (
+	probeTimeout = 5 * time.Second
+	// A pool hands out a connection untested if it was used within the last
+	// second. So a handler can meet a dead one for about this long after it was cut.
+	aftermath = 1500 * time.Millisecond
+
+	// StartedSQL is Server.Started.
+	StartedSQL = `(date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint`
+	// ServerColumns are the fields of a Server.
+	ServerColumns = StartedSQL + `, current_setting('transaction_read_only')::bool`
+)
 
 var (
-	errReadOnly  = errors.New("the database is read-only")
-	errRestarted = errors.New("the database has restarted")
+	// ErrReadOnly means that a session cannot write, as on a standby.
+	ErrReadOnly  = failure.Outage(errors.New("the database is read-only"))
+	errRestarted = failure.Outage(errors.New("the database has restarted, or another server has taken over"))
 )
 
-// probe is the latest answer to whether the database works.
-type probe struct {
-	mu       sync.Mutex // Held while asking, so that callers share answers.
-	asked    time.Time
-	troubled time.Time // The latest moment at which it is known not to have worked.
-	trouble  error
+// Server is what a session says of the server behind it.
+type Server struct {
+	// Started is when it started, in microseconds. It tells one server from the next.
+	Started  int64
+	ReadOnly bool
+}
+
+// health is what is known of whether the database works.
+type health struct {
+	started  atomic.Int64 // Of the server that answered last.
+	readOnly atomic.Bool
+	latest   atomic.Pointer[incident]
+
+	probing sync.Mutex // Held during a probe, so that callers share its answer. Guards the fields below.
+	probed  time.Time
+	upSince time.Time
+}
+
+type incident struct {
+	at    time.Time
+	cause error
+}
+
+// Failed records that the database has just been unable to do its job. What
+// happened to one connection has probably happened to all, so they are replaced.
+func (p *Pool) Failed(cause error) {
+	p.health.latest.Store(&incident{time.Now(), cause})
+	p.Reset()
+}
+
+// Saw records what a session said. It returns ErrReadOnly if that session should be closed.
+func (p *Pool) Saw(s Server) error {
+	h := &p.health
+	before := h.started.Swap(s.Started)
+	replaced := before != 0 && before != s.Started
+	if replaced {
+		p.Failed(errRestarted)
+	}
+	wasReadOnly := h.readOnly.Swap(s.ReadOnly)
+	if s.ReadOnly {
+		p.Failed(ErrReadOnly)
+		return ErrReadOnly
+	}
+	if wasReadOnly || replaced {
+		// The user's sessions may be read-only for good, or still on the old server.
+		p.origin.Reset()
+	}
+	return nil
+}
+
+// Started returns Server.Started of the server that answered last.
+func (p *Pool) Started() int64 { return p.health.started.Load() }
+
+// FailedSince reports whether trouble has been noticed since a time. It asks nobody.
+func (p *Pool) FailedSince(t time.Time) bool {
+	last := p.health.latest.Load()
+	return last != nil && last.at.After(t)
 }
 
 // Trouble returns why the database could not do its job at some time since the
 // given one, or nil if it answers and has been up throughout. That, and never
 // the type of a handler's error, is how an outage is told from a failure.
 func (p *Pool) Trouble(ctx context.Context, since time.Time) error {
-	called, last := time.Now(), &p.probe
-	last.mu.Lock()
-	defer last.mu.Unlock()
-	if last.asked.Before(called) && last.troubled.Before(since) {
-		last.asked = time.Now()
-		if at, err := p.ask(ctx); at.After(last.troubled) {
-			last.troubled, last.trouble = at, err
-		}
+	called, h := time.Now(), &p.health
+	h.probing.Lock()
+	defer h.probing.Unlock()
+	known := func() bool { return p.FailedSince(since.Add(-aftermath)) }
+	if !known() && h.probed.Before(called) {
+		p.probe(ctx)
 	}
-	if last.troubled.Before(since) {
-		return nil
+	switch {
+	case known():
+		return h.latest.Load().cause
+	case h.upSince.After(since):
+		return errRestarted
 	}
-	return last.trouble
+	return nil
 }
 
-// ask returns the latest time at which the database did not work, and why.
-func (p *Pool) ask(ctx context.Context) (time.Time, error) {
+func (p *Pool) probe(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), probeTimeout)
 	defer cancel()
-	var readOnly bool
+	asked := time.Now()
 	var uptime float64
 	b := NewBatch()
-	b.Queue(`select current_setting('transaction_read_only')::bool,
-		date_part('epoch', clock_timestamp() - pg_postmaster_start_time())`).QueryRow(Into(&readOnly, &uptime))
-	switch err := p.Send(ctx, b); {
-	case err != nil:
-		return time.Now(), err
-	case readOnly:
-		return time.Now(), errReadOnly
+	b.Queue(`select date_part('epoch', clock_timestamp() - pg_postmaster_start_time())`).QueryRow(Into(&uptime))
+	if err := p.Send(ctx, b); err != nil {
+		p.Failed(err)
+		return
 	}
-	return time.Now().Add(-time.Duration(uptime * float64(time.Second))), errRestarted
+	p.health.probed, p.health.upSince = asked, time.Now().Add(-time.Duration(uptime*float64(time.Second)))
+}
+
+// Heal returns err, the result of one of pgmill's own writes on the user's pool.
+// If the session was read-only it replaces the pool's connections, since a session
+// stays so after the database has stopped being so. pgx drops broken ones itself.
+func Heal(pool *pgxpool.Pool, err error) error {
+	if pgerr.Code(err) != pgerrcode.ReadOnlySQLTransaction {
+		return err
+	}
+	pool.Reset()
+	mu.Lock()
+	side := pools[pool]
+	mu.Unlock()
+	if side != nil {
+		side.Failed(err)
+	}
+	return err
 }

@@ -49,6 +49,10 @@ const (
 	Unrouted   Aside = "unrouted"
 )
 
+func (as Aside) attribute() metric.MeasurementOption {
+	return metric.WithAttributes(attribute.String("pgmill.state", string(as)))
+}
+
 // Retried counts a failed attempt that will be tried again.
 func (p *Place) Retried(ctx context.Context) { p.retried.Add(ctx, 1, p.set) }
 
@@ -57,7 +61,7 @@ func (p *Place) Duplicate(ctx context.Context) { p.duplicates.Add(ctx, 1, p.set)
 
 // SetAside counts n messages that now wait for an operator.
 func (p *Place) SetAside(ctx context.Context, as Aside, n int) {
-	p.setAside.Add(ctx, int64(n), p.set, metric.WithAttributes(attribute.String("pgmill.state", string(as))))
+	p.setAside.Add(ctx, int64(n), p.set, as.attribute())
 }
 
 // Lag records how long a message waited to be taken up.

@@ -5,6 +5,7 @@ package telemetry
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -60,11 +61,15 @@ type Place struct {
 // else the first that are installed later. Keep it: making one is not free.
 func At(system, name string) *Place {
 	name = failure.Storable(name)
-	attrs := []attribute.KeyValue{attribute.String("messaging.system", system), attribute.String("messaging.destination.name", name)}
+	attrs := placeAttributes(system, name)
 	return &Place{
 		name: name, tracer: otel.Tracer(scope), attrs: attrs,
 		set: metric.WithAttributeSet(attribute.NewSet(attrs...)), instruments: newInstruments(),
 	}
+}
+
+func placeAttributes(system, name string) []attribute.KeyValue {
+	return []attribute.KeyValue{attribute.String("messaging.system", system), attribute.String("messaging.destination.name", name)}
 }
 
 // Operation is a send or a handling in progress.
@@ -88,6 +93,33 @@ func (p *Place) Send(ctx context.Context, n int) Operation {
 	return op.begin(ctx)
 }
 
+// Context returns ctx inside the operation's span, if it has one.
+func (op Operation) Context(ctx context.Context) context.Context {
+	if op.span == nil {
+		return ctx
+	}
+	return trace.ContextWithSpan(ctx, op.span)
+}
+
+// Carry returns the messages to send in place of msgs, which it leaves unchanged.
+// Their contexts are inside the send's span, so that it becomes the parent of
+// their handling. A message of another trace stays in it, and the span links to it.
+func (op Operation) Carry(msgs []*message.Message) []*message.Message {
+	if op.span == nil {
+		return msgs
+	}
+	carried := slices.Clone(msgs)
+	for i, msg := range msgs {
+		if own := trace.SpanContextFromContext(msg.Context()); own.TraceID() == op.span.SpanContext().TraceID() {
+			carried[i] = message.NewMessageWithContext(op.Context(msg.Context()), msg.UUID, msg.Payload)
+			carried[i].Metadata = msg.Metadata
+		} else if own.IsValid() {
+			op.span.AddLink(trace.Link{SpanContext: own})
+		}
+	}
+	return carried
+}
+
 // Process starts the handling of msg, as part of the trace in ctx or else of
 // the one that msg carries.
 func (p *Place) Process(ctx context.Context, msg *message.Message) (context.Context, Operation) {
@@ -98,8 +130,36 @@ func (p *Place) Process(ctx context.Context, msg *message.Message) (context.Cont
 	if tracing() {
 		ctx, op.span = p.tracer.Start(ctx, "process "+p.name, trace.WithSpanKind(trace.SpanKindConsumer))
 		op.describe(attribute.String("messaging.message.id", failure.Storable(msg.UUID)))
+		op.link(msg)
 	}
 	return ctx, op.begin(ctx)
+}
+
+// ProcessBatch starts the handling of several messages at once. A span has only
+// one parent, so theirs is linked to the span that sent each.
+func (p *Place) ProcessBatch(ctx context.Context, msgs []*message.Message) (context.Context, Operation) {
+	if len(msgs) == 1 {
+		return p.Process(ctx, msgs[0])
+	}
+	op := Operation{place: p, name: "process", messages: len(msgs), count: p.consumed, duration: p.processDuration}
+	if tracing() {
+		ctx, op.span = p.tracer.Start(ctx, "process "+p.name, trace.WithSpanKind(trace.SpanKindConsumer))
+		op.describe(attribute.Int("messaging.batch.message_count", len(msgs)))
+		op.link(msgs...)
+	}
+	return ctx, op.begin(ctx)
+}
+
+// link ties the operation's span to the spans that sent msgs.
+func (op Operation) link(msgs ...*message.Message) {
+	if !op.span.IsRecording() {
+		return
+	}
+	for _, msg := range msgs {
+		if sent := trace.LinkFromContext(Extract(context.Background(), msg.Metadata)); sent.SpanContext.IsValid() {
+			op.span.AddLink(sent)
+		}
+	}
 }
 
 // The API cannot be asked whether tracing is on, and its stand-in for a provider

@@ -49,6 +49,11 @@ type cluster struct {
 
 // newCluster creates the files of a server that will run with the "name=value" settings.
 func newCluster(ctx context.Context, settings ...string) (*cluster, error) {
+	return newClusterBy(ctx, settings, "initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C")
+}
+
+// newClusterBy has one of Postgres's programs create the files.
+func newClusterBy(ctx context.Context, settings []string, program string, args ...string) (*cluster, error) {
 	user, err := unprivileged()
 	if err != nil {
 		return nil, err
@@ -62,8 +67,7 @@ func newCluster(ctx context.Context, settings ...string) (*cluster, error) {
 		return nil, err
 	}
 	c := &cluster{dir: dir, postgres: postgres, settings: settings}
-	err = dir.run(ctx, filepath.Join(filepath.Dir(postgres), "initdb"),
-		"--pgdata=data", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync")
+	err = dir.run(ctx, filepath.Join(filepath.Dir(postgres), program), append(args, "--pgdata=data", "--no-sync")...)
 	if err == nil {
 		c.port, err = freePort()
 	}

@@ -20,7 +20,8 @@ listen_addr = 127.0.0.1
 listen_port = %d
 unix_socket_dir =
 auth_type = any
-pool_mode = transaction
+pool_mode = %s
+server_login_retry = 1
 max_client_conn = 400
 server_tls_sslmode = %s
 ignore_startup_parameters = extra_float_digits
@@ -33,14 +34,23 @@ var pgBouncerProgram = program{
 	brew:   "pgbouncer",
 }
 
-// PgBouncer is a pooler in transaction mode in front of one database.
+// PgBouncer is a pooler in front of one database.
 type PgBouncer struct {
 	url   string
 	close func() error
 }
 
-// StartPgBouncer starts a pooler for the database on a free loopback port.
+// StartPgBouncer starts a pooler in transaction mode for the database, on a free loopback port.
 func StartPgBouncer(ctx context.Context, database string) (*PgBouncer, error) {
+	return startPgBouncer(ctx, database, "transaction")
+}
+
+// StartSessionPgBouncer is [StartPgBouncer] in session mode.
+func StartSessionPgBouncer(ctx context.Context, database string) (*PgBouncer, error) {
+	return startPgBouncer(ctx, database, "session")
+}
+
+func startPgBouncer(ctx context.Context, database, mode string) (*PgBouncer, error) {
 	target, err := pgconn.ParseConfig(database)
 	if err != nil {
 		return nil, err
@@ -61,7 +71,7 @@ func StartPgBouncer(ctx context.Context, database string) (*PgBouncer, error) {
 	if err != nil {
 		return nil, err
 	}
-	config := fmt.Sprintf(pgBouncerConfig, pgBouncerTarget(target), port, tlsMode(target))
+	config := fmt.Sprintf(pgBouncerConfig, pgBouncerTarget(target), port, mode, tlsMode(target))
 	if err := dir.write("pgbouncer.ini", config); err != nil {
 		return nil, errors.Join(err, dir.remove())
 	}

@@ -21,6 +21,7 @@ type Postgres struct {
 	admin    *url.URL
 	cluster  *cluster // nil for the server of DATABASE_URL
 	restarts *trigger // nil for the server of DATABASE_URL
+	primary  *cluster // of a standby
 	created  sync.Map // URL to name, for each database that has yet to be dropped
 
 	templateMu sync.Mutex // held while the template is built
