@@ -189,9 +189,9 @@ func (s *Store) write(ctx context.Context, b *pgx.Batch, query string, args ...a
 // scanBatch starts a transaction for a query that may have to read the whole
 // table, and whose best plan depends on its arguments.
 func scanBatch() *pgx.Batch {
-	b := &pgx.Batch{}
-	b.Queue(`begin isolation level read committed`)
-	b.Queue(`set local plan_cache_mode = force_custom_plan`)
+	b := sidepool.NewBatch()
+	b.Queue(`select set_config('plan_cache_mode', 'force_custom_plan', true),
+		set_config('enable_seqscan', 'on', true), set_config('enable_bitmapscan', 'on', true)`)
 	return b
 }
 

@@ -18,18 +18,22 @@ func TurnOf(aggregate string) string {
 		order by turn.has_turn desc, turn.seq limit 1)`
 }
 
-// Allowance returns how many more commands of a topic may be claimed now, or null
-// if it has no limit. The limits of all live runners hold. While none lives those
-// of the last do, for a runner that only hands commands to a transport.
+// Policies returns the rows of intent_handlers, called h, that count for a topic:
+// those of all live runners. While none lives those of the last do, for a runner
+// that only hands commands to a transport.
+func Policies(topic string) string {
+	return `{{schema}}.intent_handlers h where h.topic = ` + topic + `
+		and h.seen_at > (select max(seen_at) from {{schema}}.intent_handlers where topic = h.topic) - ` + Alive
+}
+
+// Allowance returns how many more commands of a topic may be claimed now under
+// all of its [Policies], or null if it has no limit.
 func Allowance(topic string) string {
 	return `(
 		select min(least(
 			l.max_running - (select count(*) from {{schema}}.intent_slots s where s.topic = ` + topic + ` and not s.ended),
 			l.rate - (select count(*) from {{schema}}.intent_slots s where s.topic = ` + topic + ` and s.started_at > now() - l.per)))
-		from (
-			select distinct h.max_running, h.rate, h.per from {{schema}}.intent_handlers h
-			where h.topic = ` + topic + ` and (h.max_running > 0 or h.rate > 0)
-				and h.seen_at > (select max(seen_at) from {{schema}}.intent_handlers where topic = h.topic) - ` + Alive + `) l)`
+		from (select distinct h.max_running, h.rate, h.per from ` + Policies(topic) + ` and (h.max_running > 0 or h.rate > 0)) l)`
 }
 
 // ScheduleHeld returns the condition that the row of intent_schedules called s

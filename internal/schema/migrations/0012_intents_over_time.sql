@@ -47,15 +47,16 @@ create table {{schema}}.intent_schedules (
     clock_ahead interval not null default '0'
 ) with (fillfactor = 50);
 
--- The topics that each runner handles or limits.
+-- The topics that each runner handles or has a policy for.
 create table {{schema}}.intent_handlers (
-    topic       text collate "C",
-    runner      text collate "C",
-    handles     boolean not null,
-    max_running bigint,
-    rate        bigint,
-    per         interval,
-    seen_at     timestamptz not null default now(),
+    topic        text collate "C",
+    runner       text collate "C",
+    handles      boolean not null,
+    max_attempts bigint,
+    max_running  bigint,
+    rate         bigint,
+    per          interval,
+    seen_at      timestamptz not null default now(),
     primary key (topic, runner)
 ) with (fillfactor = 50);
 
