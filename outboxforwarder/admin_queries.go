@@ -1,9 +1,12 @@
 package outboxforwarder
 
-const statsSQL = `select count(*) filter (where pending), count(*) filter (where progress @? '$.*.parked'),
+import "github.com/pgmill/pgmill/internal/destinations"
+
+var statsSQL = `select count(*) filter (where pending), count(*) filter (where progress @? '$.*.parked'),
 		greatest(date_part('epoch', now() - min(greatest(created_at, due_at)) filter (where pending)), 0)
 	from (select created_at, due_at, progress,
-			progress is null or progress @? '$.* ? (!exists(@.done) && !exists(@.parked))' as pending
+			coalesce((select bool_or(not coalesce(progress->d.slot ?| array['done', 'parked'], false))
+				from {{schema}}.destinations as d where ` + destinations.Wants("d", "outbox") + `), true) as pending
 		from {{schema}}.outbox) as o`
 
 // An entry is a row as one destination sees it.
@@ -12,11 +15,11 @@ const (
 			case when d.value ? 'parked' then 'parked' when d.value ? 'done' then 'sent' else 'pending' end as state,
 			coalesce((d.value->>'parked')::timestamptz, created_at) as at,
 			coalesce((d.value->>'attempts')::int, 0) as attempts, coalesce(d.value->>'error', '') as error,
-			(d.value->>'claims')::int as claims, created_at, topic, headers, payload
+			(d.value->>'claims')::int as claims, service, created_at, topic, headers, payload
 		from {{schema}}.outbox left join lateral jsonb_each(progress) as d on true`
 	parkedEntries = outboxEntries + ` where progress @? '$.*.parked' and d.value ? 'parked'`
 	sentEntries   = `select id, '' as destination, 'sent' as state, sent_at as at, 0 as attempts, '' as error,
-			0 as claims, created_at, topic, headers, payload
+			0 as claims, service, created_at, topic, headers, payload
 		from {{schema}}.outbox_sent`
 	allEntries = sentEntries + ` union all ` + outboxEntries
 )
@@ -47,9 +50,8 @@ var (
 		matching(parkedEntries) + ` group by id) as changed
 		where o.id = changed.id`
 
-	resendSQL = `insert into {{schema}}.outbox (topic, headers, payload)
-		select topic, headers, payload` + matching(sentEntries) + ` order by id`
+	resendSQL = `insert into {{schema}}.outbox (service, due_at, topic, headers, payload)
+		select service, now(), topic, headers, payload` + matching(sentEntries) + ` order by id`
 )
 
-const deleteFinishedSQL = `delete from {{schema}}.outbox
-	where id = any($1::bigint[]) and not progress @? '$.* ? (!exists(@.done))'`
+var deleteFinishedSQL = `delete from {{schema}}.outbox where id = any($1::bigint[]) and ` + destinations.Finished("outbox")

@@ -1,45 +1,46 @@
 package outboxforwarder
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"time"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
-	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 const (
-	// patience is how many messages in a row may fail without proof that it is
-	// their own fault, before the destination is taken to be down.
-	patience = 4
-	// probes is how many more are then tried, from further on in the batch.
+	// probes is how many messages in a row may fail alone once a limit is spent.
 	probes = 2
-	// doubtPause is the longest rest of a worker after an outage that is only
-	// suspected. It is short because the next rows may be good.
-	doubtPause = 100 * time.Millisecond
+	// A few new messages are each tried whatever the limit says, while that is
+	// quick. They cost no more calls than the traffic itself.
+	few = 2 * spared
 )
 
 // attempt is one worker's try at a batch. A job that it gives no outcome is
 // handed back.
 type attempt struct {
 	*lane
-	work *feed.Work[claim]
+	work  *feed.Work[claim]
+	began time.Time
 
 	failedKeys map[int64]bool
-	neighbour  *job // The last to be delivered, unless a message has failed since.
-	split      bool // A call of several messages has failed.
-	misses     int  // Failures in a row that were not blamed.
-	halted     bool // By a plain outage, a lost lease or a shutdown.
-	blamed     bool // Some message was.
+	halted     bool // By a lost lease, a shutdown or another forwarder.
 	delivered  int
-	err        error
+	err        error // Of the first job that failed.
+
+	// About the jobs that are being delivered.
+	group  group
+	isFew  bool
+	failed []*job
+	latest error // Of a call.
 }
 
 func (l *lane) attempt(w *feed.Work[claim]) *attempt {
-	a := &attempt{lane: l, work: w, failedKeys: map[int64]bool{}}
+	a := &attempt{lane: l, work: w, began: time.Now(), failedKeys: map[int64]bool{}}
 	if l.tap != nil {
 		l.tap.take(w)
 		return a
@@ -50,25 +51,14 @@ func (l *lane) attempt(w *feed.Work[claim]) *attempt {
 			wanted = append(wanted, j)
 		}
 	}
-	if l.joins {
-		a.deliver(wanted)
-	} else {
-		for _, call := range byTopic(wanted) {
-			a.deliver(call)
+	if calls := byTopic(wanted); len(calls) < 2 || !a.handOverAll(wanted) {
+		for _, call := range calls {
+			fresh, retried := byHistory(call)
+			a.deliver(fresh, false)
+			a.deliver(retried, true)
 		}
 	}
-	for _, j := range w.Jobs {
-		j.Value.stored, j.Value.msg = stored{}, nil
-	}
-	switch {
-	case w.Interrupted(), a.halted && a.err == nil:
-	case a.halted:
-		w.Pause = l.outage.Failed(a.err)
-	case a.delivered > 0:
-		l.outage.Over()
-	case a.err != nil && !a.blamed:
-		w.Pause = min(l.outage.Failed(a.err), doubtPause)
-	}
+	a.conclude()
 	return a
 }
 
@@ -87,55 +77,105 @@ func (a *attempt) screen(j *job) bool {
 	wanted, err := a.wants(c.topic, c.msg)
 	switch {
 	case err != nil:
-		a.fail(j, err, certain)
+		a.fail(j, err)
 	case !wanted:
 		j.Outcome = feed.Done
 	default:
-		a.place.Lag(a.work.Context, time.Since(c.ready))
+		a.place.Lag(a.work.Context, c.age())
 	}
 	return wanted
 }
 
-// deliver sends jobs that can share a call, and puts off those that it cannot
-// get through, so that later rows have their turn.
-func (a *attempt) deliver(jobs []*job) {
-	a.misses = 0
-	for {
-		a.search(jobs)
-		if jobs = a.open(jobs); len(jobs) == 0 || a.halted {
-			return
+// handOverAll tries all topics in one transaction, and reports whether it worked.
+func (a *attempt) handOverAll(jobs []*job) bool {
+	if !a.joins || slices.ContainsFunc(jobs, hasFailed) || a.work.Interrupted() {
+		return false
+	}
+	err := a.handOver(a.work.Context, jobs)
+	if err == nil {
+		a.succeed(feed.Recorded, jobs...)
+	}
+	a.halted = errors.Is(err, errOutrun)
+	return err == nil
+}
+
+func hasFailed(j *job) bool { return j.Value.Failures > 0 }
+
+// byHistory separates the keys whose first job has failed before. Of those, the
+// ones with the fewest attempts come first, so that each gets its turn.
+func byHistory(jobs []*job) (fresh, retried []*job) {
+	if !slices.ContainsFunc(jobs, hasFailed) {
+		return jobs, nil
+	}
+	attempts := map[int64]int{}
+	for _, j := range jobs {
+		_, known := attempts[j.Key()]
+		if !known && hasFailed(j) {
+			attempts[j.Key()], known = j.Value.Attempts, true
 		}
-		a.health.doubt(jobs...)
-		if a.misses >= patience+probes {
+		if known {
+			retried = append(retried, j)
+		} else {
+			fresh = append(fresh, j)
+		}
+	}
+	slices.SortStableFunc(retried, func(a, b *job) int { return cmp.Compare(attempts[a.Key()], attempts[b.Key()]) })
+	return fresh, retried
+}
+
+// deliver sends jobs of one group. Those that it cannot get to within the
+// group's limit are put off, so that other rows have their turn.
+func (a *attempt) deliver(jobs []*job, retried bool) {
+	if jobs = a.open(jobs); len(jobs) == 0 || a.halted {
+		return
+	}
+	a.group, a.isFew = group{jobs[0].Value.topic, retried}, !retried && len(jobs) <= few
+	a.failed, a.latest = nil, nil
+	if a.oneByOne {
+		a.search(jobs)
+	} else if !a.try(jobs) {
+		a.searchHalves(jobs)
+	}
+	together := a.latest
+
+	// The first rows may fail for ever. If the newest or one picked at random gets
+	// through, that pays for more of the search.
+	for missed := 0; missed < probes && !a.halted; missed++ {
+		if jobs = a.open(jobs); len(jobs) == 0 {
 			break
 		}
-		// The first few may be refused for ever, and must not pass for an outage.
-		// If the newest or one picked at random gets through, the search goes on.
 		pick := jobs[len(jobs)-1]
-		if a.misses > patience {
+		if missed > 0 || retried {
 			pick = jobs[rand.IntN(len(jobs))]
 		}
 		first := slices.IndexFunc(jobs, func(j *job) bool { return j.Key() == pick.Key() })
-		a.try(jobs[first : first+1])
-	}
-	for _, j := range jobs {
-		if !a.failedKeys[j.Key()] {
-			a.fail(j, a.err, blameless)
+		if a.try(jobs[first : first+1]); jobs[first].Outcome >= feed.Done {
+			missed = -1
+			a.search(jobs)
 		}
+	}
+	if !a.halted {
+		a.putOff(a.open(jobs), cmp.Or(together, a.latest))
 	}
 }
 
 // search sends jobs and, if they fail together, their halves, down to the
-// messages that fail alone. It stops when it runs out of patience.
+// messages that fail alone. It stops when the group's limit is spent.
 func (a *attempt) search(jobs []*job) {
-	if jobs = a.open(jobs); len(jobs) == 0 || a.halted || a.misses >= patience {
+	if jobs = a.open(jobs); len(jobs) == 0 || a.halted {
 		return
 	}
-	// A function takes one message at a time, so a batch would only hide which failed.
-	if _, single := a.Publisher.(Func); single && len(jobs) > 1 || !a.try(jobs) {
-		a.search(jobs[:len(jobs)/2])
-		a.search(jobs[len(jobs)/2:])
+	if a.limits.spent(a.group) && (!a.isFew || time.Since(a.began) > 2*horizon) {
+		return
 	}
+	if a.oneByOne && len(jobs) > 1 || !a.try(jobs) {
+		a.searchHalves(jobs)
+	}
+}
+
+func (a *attempt) searchHalves(jobs []*job) {
+	a.search(jobs[:len(jobs)/2])
+	a.search(jobs[len(jobs)/2:])
 }
 
 // open returns the jobs that have no outcome and no failure ahead in their key.
@@ -154,75 +194,108 @@ func (a *attempt) try(jobs []*job) (decided bool) {
 	}
 	began := time.Now()
 	outcome, err := a.send(a.work.Context, jobs)
-	switch results := a.resultsIn(err, len(jobs)); {
-	case err == nil:
-		a.succeed(began, outcome, jobs...)
+	if err == nil {
+		a.succeed(outcome, jobs...)
+		a.limits.succeeded(a.group)
+		return true
+	}
+	results := a.resultsIn(err, len(jobs))
+	if a.halted = errors.Is(err, errOutrun) || a.work.Interrupted(); !a.halted {
+		a.latest = err
+		a.limits.failed(a.group, len(jobs), time.Since(began), err)
+	}
+	switch {
 	case results != nil:
-		a.judgeEach(began, jobs, results)
-	case errors.Is(err, errOutrun):
-		a.halted = true
-	case a.work.Interrupted() || isOutage(err):
-		a.halt(jobs[0], err)
-	case len(jobs) > 1:
-		a.split = true
-		return false
+		a.takeEach(jobs, results)
+	case a.halted:
+	case len(jobs) == 1, a.joins && isOutage(err):
+		for _, j := range jobs {
+			a.fail(j, err)
+		}
 	default:
-		a.judge(jobs[0], err)
+		return false
 	}
 	return true
 }
 
-// judge records the failure of a call with one message.
-func (a *attempt) judge(j *job, err error) {
-	vouched := a.neighbour != nil && (a.split || a.neighbour.Key() != j.Key())
-	b := certain
-	if !failure.IsPermanent(err) {
-		b = a.health.blames(j, vouched)
-	}
-	if a.neighbour = nil; b == blameless {
-		a.misses++
-	}
-	a.fail(j, err, b)
-}
-
-// judgeEach records the results of a publisher that knows whose fault each is.
-func (a *attempt) judgeEach(began time.Time, jobs []*job, results failure.Each) {
+// takeEach records the results of a publisher that knows how each message fared.
+func (a *attempt) takeEach(jobs []*job, results failure.Each) {
 	for i, j := range jobs {
-		switch err := results[i]; {
+		switch err := failure.Safe(results[i]); {
 		case a.failedKeys[j.Key()]:
 		case err == nil:
-			a.succeed(began, feed.Done, j)
-		case errors.Is(err, failure.ErrSkipped):
+			a.succeed(feed.Done, j)
+			a.limits.succeeded(a.group)
+		case a.halted:
 			a.failedKeys[j.Key()] = true
-		case a.work.Interrupted() || pgerr.IsOutage(err) && !failure.IsPermanent(err):
-			a.halt(j, err)
+		case errors.Is(err, failure.ErrSkipped):
+			a.fail(j, failure.Unhandled(err))
 		default:
-			a.fail(j, err, certain)
+			a.fail(j, err)
 		}
 	}
 }
 
-func (a *attempt) succeed(began time.Time, outcome feed.Outcome, jobs ...*job) {
+// putOff fails the jobs that were not tried alone, and gives a group that fails
+// in numbers a rest.
+func (a *attempt) putOff(jobs []*job, cause error) {
+	if len(jobs) > 0 {
+		// They were in a call that failed, but it is not known to be their fault.
+		err := errors.New(cause.Error())
+		if a.oneByOne {
+			err = failure.Unhandled(fmt.Errorf("not tried yet, since other messages of its topic fail: %w", err))
+		}
+		if isOutage(cause) {
+			err = failure.Outage(err)
+		}
+		if wait, set := failure.Wait(cause); set {
+			err = failure.RetryAfter(err, wait)
+		}
+		for _, j := range jobs {
+			a.fail(j, err)
+		}
+	}
+	crowded := len(jobs) > 0 || len(a.failed) >= crowd
+	if len(a.failed) == 0 || !crowded && !a.limits.spent(a.group) {
+		return
+	}
+	for _, j := range a.failed {
+		j.Value.crowded = true
+	}
+	if a.limits.beginRest(a.group, crowded) {
+		a.rest(a.work.Context, a.group, slices.Max(feed.IDs(a.failed)))
+	}
+}
+
+func (a *attempt) succeed(outcome feed.Outcome, jobs ...*job) {
 	for _, j := range jobs {
 		j.Outcome = outcome
 	}
 	a.delivered += len(jobs)
-	a.misses, a.neighbour = 0, jobs[len(jobs)-1]
-	a.health.success(began, jobs)
 }
 
-// fail makes j wait for a retry. If it is blamed, that uses up an attempt.
-func (a *attempt) fail(j *job, err error, b blame) {
-	j.Outcome, j.Value.failure, j.Value.blame = feed.Failed, err, b
-	a.failedKeys[j.Key()], a.err, a.blamed = true, err, a.blamed || b != blameless
+// fail makes j wait for a retry, unless it is behind one of its key that does.
+func (a *attempt) fail(j *job, err error) {
+	if !a.failedKeys[j.Key()] {
+		j.Outcome, j.Value.failure = feed.Failed, err
+		a.failedKeys[j.Key()], a.failed, a.err = true, append(a.failed, j), cmp.Or(a.err, err)
+	}
 }
 
-// halt ends the attempt at j. After an outage j waits and the rest do not, so a
-// destination that is only ever away for that message gets the others.
-func (a *attempt) halt(j *job, err error) {
-	a.halted, a.failedKeys[j.Key()], a.err = true, true, err
-	if !a.work.Interrupted() {
-		a.health.down()
-		a.fail(j, err, blameless)
+// conclude decides what follows each failure, and lets go of the messages.
+func (a *attempt) conclude() {
+	trouble := false
+	if a.err != nil {
+		trouble = !a.work.Interrupted() && a.side.Trouble(a.work.Context, a.began) != nil
+		a.outage.Failed(a.err)
+	} else if a.delivered > 0 {
+		a.outage.Over()
+	}
+	for _, j := range a.work.Jobs {
+		c := &j.Value
+		if j.Outcome == feed.Failed {
+			c.verdict = a.decide(c, trouble || isOutage(c.failure))
+		}
+		c.stored, c.msg = stored{}, nil
 	}
 }

@@ -18,9 +18,6 @@ import (
 // handedBack is the progress of a row that an earlier forwarder gave up on Close.
 const handedBack = `jsonb_build_object('default', jsonb_build_object('claims', 2, 'due', now()))`
 
-// lockWaiters counts the sessions of the test's database that wait for a lock.
-const lockWaiters = ` from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'`
-
 // hold runs a statement that takes a lock, in a transaction that is left open.
 func (o *outbox) hold(query string) pgx.Tx {
 	tx, err := o.pool.Begin(o.t.Context())
@@ -31,19 +28,31 @@ func (o *outbox) hold(query string) pgx.Tx {
 	return tx
 }
 
-func (o *outbox) awaitLockWaiters(n int) {
-	testenv.Eventually(o.t, "a wait for a lock", func() bool { return o.count(`select count(*)`+lockWaiters) >= n })
+// gate stops each insert into the queue "shop" that meets a condition, until it is
+// opened. It takes no lock, for which a hand-over would not wait.
+func (o *outbox) gate(condition string) (open func()) {
+	o.exec(`create table gate as select;
+		create function wait_at_gate() returns trigger language plpgsql as
+			'begin while exists (select from gate) loop perform pg_sleep(0.02); end loop; return new; end';
+		create trigger gate before insert on pgmq.q_shop for each row when (` + condition + `) execute function wait_at_gate()`)
+	return func() { o.exec(`delete from gate`) }
+}
+
+func (o *outbox) awaitAtGate(n int) {
+	testenv.Eventually(o.t, "a wait at the gate", func() bool {
+		return o.count(`select count(*) from pg_stat_activity where datname = current_database() and wait_event = 'PgSleep'`) >= n
+	})
 }
 
 func TestForwardersThatStartTogetherHandABacklogOverOnceAndInOrder(t *testing.T) {
 	o := newOutbox(t)
 	o.exec(`select pgmq.create('shop'); analyze pgmill.outbox`)
-	msgs := series(9000, 50)
+	open := o.gate("true")
+	msgs := series(3000, 50)
 	o.write(msgs...)
 	o.exec(`update pgmill.outbox set progress = ` + handedBack + ` where id % 7 = 0`)
 
 	// No hand-over ends before each forwarder has begun one, with the same rows.
-	gate := o.hold(`lock table pgmq.q_shop in share mode`)
 	var forwarders []*outbox
 	for i := range 3 {
 		pool := testenv.Connect(t, o.url())
@@ -51,9 +60,9 @@ func TestForwardersThatStartTogetherHandABacklogOverOnceAndInOrder(t *testing.T)
 		c.Concurrency = 2
 		forwarders = append(forwarders, outboxIn(t, pool, ""))
 		forwarders[i].run(c)
-		o.awaitLockWaiters(2*i + 1)
+		o.awaitAtGate(2*i + 1)
 	}
-	require.NoError(t, gate.Rollback(t.Context()))
+	open()
 
 	for left := int64(len(msgs)); left > 0; {
 		testenv.Eventually(t, "progress", func() bool { return o.stats().Pending < left })
@@ -63,28 +72,6 @@ func TestForwardersThatStartTogetherHandABacklogOverOnceAndInOrder(t *testing.T)
 	for _, f := range forwarders {
 		assert.Empty(t, f.log.Errors())
 	}
-}
-
-// Forwarders without leases meet on the same rows, and would otherwise deadlock.
-func TestAHandOverLocksItsRowsInOrder(t *testing.T) {
-	o := newOutbox(t)
-	o.write(series(3, 3)...)
-	o.exec(`update pgmill.outbox set progress = ` + handedBack + ` where id = 2`)
-	c := to(queue(t, o.pool))
-	c.Concurrency = 1
-
-	other := o.hold(`select from pgmill.outbox where id = 2 for update`)
-	f, ended := o.forwarder(c), make(chan error, 1)
-	go func() {
-		_, err := f.ForwardOnce(t.Context())
-		ended <- err
-	}()
-	o.awaitLockWaiters(1)
-	_, err := other.Exec(t.Context(), `select from pgmill.outbox where id = 3 for update nowait`)
-	require.NoError(t, err)
-	require.NoError(t, other.Rollback(t.Context()))
-	require.NoError(t, receive(t, ended))
-	assert.Len(t, queued(t, o.pool), 3)
 }
 
 // A failover or a crash can lose the latest rows, and then give their ids to new ones.
@@ -98,19 +85,17 @@ func TestRowsReadWithoutALeaseDoNotStandForNewOnesWithTheSameIds(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			o := newOutbox(t)
-			o.exec(`select pgmq.create('shop');
-				create function pause() returns trigger language plpgsql as 'begin perform pg_advisory_xact_lock(1); return new; end';
-				create trigger pause before insert on pgmq.q_shop for each row when (new.headers->>'messageId' = 'm0500') execute function pause()`)
+			o.exec(`select pgmq.create('shop')`)
+			open := o.gate(`new.headers->>'messageId' = 'm0500'`)
 			o.write(series(1000, 1000)...)
-			gate := o.hold(`select pg_advisory_xact_lock(1)`)
 			c := to(queue(t, o.pool))
 			c.Concurrency, c.BatchSize, c.Destinations[0].Filter = 1, 47, filter
 			o.run(c)
-			o.awaitLockWaiters(1)
+			o.awaitAtGate(1)
 
 			replaced := o.count(`with new as (update pgmill.outbox set progress = null, created_at = now(),
 				headers = headers || jsonb_build_object('messageId', 'new' || id) where id > 501 returning 1) select count(*) from new`)
-			require.NoError(t, gate.Rollback(t.Context()))
+			open()
 			o.settles(0, 0)
 			assert.Equal(t, replaced, o.count(`select count(*) from pgmq.q_shop where headers->>'messageId' like 'new%'`))
 		})

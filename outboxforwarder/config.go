@@ -53,9 +53,15 @@ func (Func) Close() error { return nil }
 type Config struct {
 	// Schema holds the outbox. The default is "pgmill".
 	Schema string
-	// Destinations needs at least one that is not BestEffort. A row is deleted
-	// once all of those have it, so every forwarder of an outbox must list the same.
+	// Service limits the forwarder to the rows of that service's publishers, and
+	// to those that have no service. Without one it forwards every row.
+	Service string
+	// Destinations needs at least one that is not BestEffort. Those are recorded
+	// in the database, and from then on rows wait for them, whichever forwarders run.
 	Destinations []Destination
+	// Retired names destinations that are gone for good. Each is removed from the
+	// record once no forwarder has had it for four leases, which frees its rows.
+	Retired []string
 
 	// KeyHeader names the header whose messages stay in order. The default is
 	// "aggregateId".
@@ -74,10 +80,11 @@ type Config struct {
 	// PublishTimeout bounds one call to a destination. The default is 30 s.
 	PublishTimeout time.Duration
 
-	// MaxAttempts is the number of refusals that parks a message. The default is 10.
+	// MaxAttempts is the number of failures after which a message is shown as
+	// parked. It is still tried, unless the failure is permanent. The default is 10.
 	MaxAttempts int
-	// RetryDelay is the wait after the first refusal. It doubles each time up to
-	// MaxRetryDelay, give or take a fifth. The defaults are 750 ms and 5 minutes.
+	// RetryDelay is the wait after the first failure. It doubles each time up to
+	// MaxRetryDelay, give or take a fifth. The defaults are 750 ms and 45 s.
 	RetryDelay, MaxRetryDelay time.Duration
 
 	// Retention keeps delivered rows for this long, so that [Admin.Resend] can
@@ -88,20 +95,36 @@ type Config struct {
 	CloseTimeout time.Duration
 }
 
-// The name is written into SQL, as a key of the progress column.
-var validName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,40}$`)
+// Names are written into SQL, as keys of the progress column.
+var (
+	validName    = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,40}$`)
+	validService = regexp.MustCompile(`^[A-Za-z0-9_.-]{0,63}$`)
+)
+
+func checkService(name string) error {
+	if !validService.MatchString(name) {
+		return failure.Config("Service", "%.80q must be up to 63 letters, digits, _, . or -", name)
+	}
+	return nil
+}
+
+// policy returns the retry policy, with its defaults.
+func (c *Config) policy() (retry.Policy, error) {
+	p := retry.Policy{Attempts: c.MaxAttempts, Delay: c.RetryDelay, MaxDelay: cmp.Or(c.MaxRetryDelay, max(longestWait, c.RetryDelay))}
+	err := p.Fill("MaxAttempts", "RetryDelay", "MaxRetryDelay")
+	return p, err
+}
 
 func (c *Config) prepare() error {
 	c.KeyHeader = cmp.Or(c.KeyHeader, wire.AggregateID)
+	_, badPolicy := c.policy()
 	err := errors.Join(
+		badPolicy, checkService(c.Service),
 		failure.Default("Concurrency", &c.Concurrency, 4),
 		failure.Default("BatchSize", &c.BatchSize, 1000),
 		failure.Default("PrefetchBytes", &c.PrefetchBytes, 32<<20),
 		failure.Default("Lease", &c.Lease, 15*time.Second),
 		failure.Default("PublishTimeout", &c.PublishTimeout, 30*time.Second),
-		failure.Default("MaxAttempts", &c.MaxAttempts, retry.DefaultAttempts),
-		failure.Default("RetryDelay", &c.RetryDelay, retry.DefaultInitial),
-		failure.Default("MaxRetryDelay", &c.MaxRetryDelay, max(retry.DefaultMax, c.RetryDelay)),
 		failure.Default("Retention", &c.Retention, 0),
 		failure.Default("CloseTimeout", &c.CloseTimeout, 10*time.Second),
 	)
@@ -111,7 +134,12 @@ func (c *Config) prepare() error {
 	if !slices.ContainsFunc(c.Destinations, func(d Destination) bool { return !d.BestEffort }) {
 		return failure.Config("Destinations", "needs one that is not BestEffort")
 	}
-	c.Destinations = slices.Clone(c.Destinations)
+	for _, name := range c.Retired {
+		if !validName.MatchString(name) {
+			return failure.Config("Retired", "%.80q is not the name of a destination", name)
+		}
+	}
+	c.Destinations, c.Retired = slices.Clone(c.Destinations), slices.Clone(c.Retired)
 	for i := range c.Destinations {
 		d, field := &c.Destinations[i], fmt.Sprintf("Destinations[%d]", i)
 		switch d.Name = cmp.Or(d.Name, "default"); {
@@ -121,6 +149,8 @@ func (c *Config) prepare() error {
 			return failure.Config(field+".Name", "%.80q must be up to 40 letters, digits, _, . or -", d.Name)
 		case slices.ContainsFunc(c.Destinations[:i], func(earlier Destination) bool { return earlier.Name == d.Name }):
 			return failure.Config(field+".Name", "%q is taken; each destination needs its own", d.Name)
+		case !d.BestEffort && slices.Contains(c.Retired, d.Name):
+			return failure.Config("Retired", "%q is also in Destinations", d.Name)
 		}
 	}
 	return nil

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,11 +18,29 @@ import (
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
-// maxHung is how many calls in a row may be left behind before a destination
-// gets only one at a time.
-const maxHung = 64
+const (
+	// maxHung is how many calls in a row may be left behind before a destination
+	// gets only one at a time.
+	maxHung = 64
+	// A call whose time is up gets this long to say what it has finished, and why not the rest.
+	lastWord = time.Second
+)
 
 var errHung = errors.New("the destination did not answer in time")
+
+// What a publisher may say about itself, with methods beyond message.Publisher.
+type (
+	// pooled writes to the pool's database, in the transaction that a message's context carries.
+	pooled interface{ Pool() *pgxpool.Pool }
+	// addressed sends to the same place as any other with its address, unless that is empty.
+	addressed interface{ Address() string }
+	// eachReporter returns failure.Each. A wrapper may pass such an error on without
+	// having done the rest of its own work, and gets this method too if it embeds
+	// the publisher. So the publisher says whether outer is itself.
+	eachReporter interface {
+		ReportsEach(outer message.Publisher) bool
+	}
+)
 
 // destination is a Destination with what the forwarder has learned about it.
 type destination struct {
@@ -32,13 +48,14 @@ type destination struct {
 	timeout time.Duration
 	logger  watermill.LoggerAdapter
 	place   *telemetry.Place
-	// joins says that it writes to the outbox's own database, in the transaction
-	// that a message's context carries.
-	joins bool
-	// own says that the publisher is one of pgmill's, with nothing around it.
-	own bool
+	address string
+	// joins says that it is pooled, on the outbox's own database.
+	joins       bool
+	reportsEach bool
+	// oneByOne says that a batch would only hide which message failed.
+	oneByOne bool
 
-	health  health
+	limits  limits
 	outage  retry.Outage
 	hung    atomic.Int32 // Calls left behind since the last that returned in time.
 	probing sync.Mutex   // Held by the one call that is made past maxHung.
@@ -49,31 +66,31 @@ func (f *Forwarder) newDestination(d Destination) (_ *destination, err error) {
 	dest := &destination{
 		Destination: d, timeout: f.config.PublishTimeout, logger: logger, place: telemetry.At(system, d.Name),
 		outage: retry.Outage{Logger: logger, What: "forward messages"},
-		own:    strings.HasPrefix(packageOf(d.Publisher), "github.com/pgmill/pgmill/"),
 	}
-	if p, ok := d.Publisher.(interface{ Pool() *pgxpool.Pool }); ok && p.Pool() != nil && !d.BestEffort {
+	_, dest.oneByOne = d.Publisher.(Func)
+	if p, ok := d.Publisher.(eachReporter); ok {
+		dest.reportsEach = p.ReportsEach(d.Publisher)
+	}
+	// With a filter it does not stand for another that sends to the same place.
+	if p, ok := d.Publisher.(addressed); ok && d.Filter == nil {
+		dest.address = failure.Storable(p.Address())
+	}
+	if p, ok := d.Publisher.(pooled); ok && p.Pool() != nil && !d.BestEffort {
 		dest.joins, err = txctx.SameDatabase(context.Background(), f.pool, p.Pool())
 	}
 	return dest, err
 }
 
-func packageOf(value any) string {
-	t := reflect.TypeOf(value)
-	if t.Kind() == reflect.Pointer {
-		t = t.Elem()
-	}
-	return t.PkgPath()
-}
-
 // resultsIn returns each message's result if err holds them, for a call of n.
-// A wrapper may pass on such an error without having done the rest of its work,
-// so only pgmill's own publishers are believed when they say that some got through.
 func (d *destination) resultsIn(err error, n int) failure.Each {
-	if results, _ := errors.AsType[failure.Each](err); len(results) == n && (d.own || n == 1) && !d.joins {
+	if results, _ := errors.AsType[failure.Each](err); len(results) == n && d.reportsEach && !d.joins {
 		return results
 	}
 	return nil
 }
+
+// isOutage reports whether one of pgmill's own publishers says that it is away.
+func isOutage(err error) bool { return failure.IsOutage(err) || errors.Is(err, failure.ErrClosed) }
 
 // wants applies the filter.
 func (d *destination) wants(topic string, msg *message.Message) (wanted bool, err error) {
@@ -93,6 +110,8 @@ func (d *destination) publish(ctx context.Context, topic string, msgs []*message
 	for i, msg := range msgs {
 		msg.SetContext(telemetry.Extract(ctx, msg.Metadata))
 		ops[i] = d.place.Send(msg.Context(), 1)
+		msg.SetContext(ops[i].Context(msg.Context()))
+		telemetry.Inject(msg.Context(), msg.Metadata)
 	}
 	err := recovered(func() error { return d.Publisher.Publish(topic, msgs...) })
 	for _, op := range ops {
@@ -106,31 +125,43 @@ func (d *destination) publish(ctx context.Context, topic string, msgs []*message
 func (d *destination) publishWithin(ctx context.Context, topic string, msgs []*message.Message) error {
 	if d.hung.Load() >= maxHung {
 		if !d.probing.TryLock() {
-			return failure.Outage(fmt.Errorf("%w, %d times in a row", errHung, maxHung))
+			return failure.Unhandled(fmt.Errorf("%w, %d times in a row", errHung, maxHung))
 		}
 		defer d.probing.Unlock()
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, d.timeout, errHung)
+	call, cancel := context.WithTimeoutCause(ctx, d.timeout, errHung)
 	defer cancel()
 	result := make(chan error, 1)
-	go func() { result <- d.publish(ctx, topic, msgs) }()
+	go func() { result <- d.publish(call, topic, msgs) }()
+
+	var err error
 	select {
-	case err := <-result:
-		if err == nil || ctx.Err() == nil {
-			d.hung.Store(0)
-			return err
+	case err = <-result:
+	case <-call.Done():
+		patience := min(lastWord, d.timeout)
+		if ctx.Err() != nil {
+			patience /= 4 // The forwarder is stopping, or has lost a lease.
 		}
-	case <-ctx.Done():
-		d.hung.Add(1)
+		select {
+		case err = <-result:
+		case <-time.After(patience):
+			d.hung.Add(1)
+			return context.Cause(call)
+		}
 	}
-	return context.Cause(ctx)
+	d.hung.Store(0)
+	if err != nil && call.Err() != nil {
+		return fmt.Errorf("%s: %w", context.Cause(call).Error(), err)
+	}
+	return err
 }
 
+// recovered runs a user's code, and returns its panic or its error in a safe form.
 func recovered(call func() error) (err error) {
 	defer func() {
 		if value := recover(); value != nil {
 			err = fmt.Errorf("panic: %v", value)
 		}
 	}()
-	return call()
+	return failure.Safe(call())
 }

@@ -9,8 +9,9 @@
 // over from another that dies. Delivery is at least once under the same message
 // id, and exactly once into pgmq in the same database.
 //
-// Each [Destination] has its own workers and its own progress in every row. An
-// outage is retried for as long as it lasts. A message that is refused while
-// others get through is parked, and holds back its key until it is delivered or
-// [Admin] discards it.
+// Each [Destination] has its own workers and its own progress in every row.
+// Destinations are recorded in the database, and a row stays until all have it.
+//
+// A message that keeps failing is parked: it shows in [Admin], and holds back its
+// key. It is still tried, and goes on by itself, unless its error is permanent.
 package outboxforwarder

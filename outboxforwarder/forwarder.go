@@ -11,8 +11,11 @@ import (
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgmill/pgmill/internal/destinations"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/prune"
+	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wake"
@@ -23,6 +26,7 @@ type Forwarder struct {
 	pool         *pgxpool.Pool
 	schema       schema.Schema
 	config       Config
+	policy       retry.Policy
 	logger       watermill.LoggerAdapter
 	destinations []*destination
 
@@ -36,7 +40,8 @@ type Forwarder struct {
 }
 
 // NewForwarder returns a forwarder of the outbox in pool's database, after
-// checking that the schema is migrated. The logger may be nil.
+// checking that the schema is migrated. It records the destinations, so every
+// row written from then on waits for them. The logger may be nil.
 func NewForwarder(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter) (*Forwarder, error) {
 	if err := config.prepare(); err != nil {
 		return nil, err
@@ -56,6 +61,13 @@ func NewForwarder(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdap
 		}
 		f.destinations = append(f.destinations, dest)
 	}
+	f.policy, _ = config.policy() // prepare has checked it.
+	side := sidepool.Open(pool)
+	defer side.Close()
+	// Run records them again, and waits for a database that cannot write just now.
+	if err := f.newServer().Register(context.Background(), side, 0); err != nil && !pgerr.IsOutage(err) {
+		return nil, fmt.Errorf("outboxforwarder: record the destinations: %w", err)
+	}
 	f.closing, f.stop = context.WithCancel(context.Background())
 	return f, nil
 }
@@ -66,9 +78,17 @@ func (f *Forwarder) Run(ctx context.Context) error {
 	if f.started.Swap(true) {
 		return failure.Config("Forwarder.Run", "was called twice")
 	}
-	return f.with(ctx, func(ctx context.Context, side *sidepool.Pool, lanes []*lane) error {
+	return f.with(ctx, func(ctx context.Context, side *sidepool.Pool) error {
+		server := f.newServer()
+		if !f.announce(ctx, server, side) {
+			close(f.running)
+			return nil
+		}
+		lanes := f.newLanes(server, side)
+		defer closeLanes(lanes)
 		var all sync.WaitGroup
 		defer all.Wait()
+		all.Go(func() { f.keepServing(ctx, server, side) })
 		for _, l := range lanes {
 			watcher := wake.Watch(f.pool, l.sql.table.Name, l.sql.table.ID)
 			all.Go(func() {
@@ -78,12 +98,21 @@ func (f *Forwarder) Run(ctx context.Context) error {
 		}
 		if age := f.config.Retention; age > 0 {
 			all.Go(func() {
-				prune.Loop(ctx, age, f.logger, func(ctx context.Context) (int64, error) { return pruneSent(ctx, side, f.schema, age) })
+				prune.Loop(ctx, age, f.logger, func(ctx context.Context) (int64, error) { return f.prune(ctx, side) })
 			})
 		}
 		close(f.running)
 		return nil
 	})
+}
+
+// prune leaves the kept rows of other services to their own Retention.
+func (f *Forwarder) prune(ctx context.Context, side *sidepool.Pool) (int64, error) {
+	own := `true`
+	if f.config.Service != "" {
+		own = `service in ('', ` + literal(f.config.Service) + `)`
+	}
+	return prune.Rows(ctx, side, f.schema.SQL(sentTable), "sent_at", own, f.config.Retention)
 }
 
 // Running is closed once Run has started.
@@ -93,7 +122,13 @@ func (f *Forwarder) Running() <-chan struct{} { return f.running }
 // without waiting for any. It returns how many deliveries succeeded, and the
 // first failure of each destination. It is meant for tests.
 func (f *Forwarder) ForwardOnce(ctx context.Context) (delivered int, err error) {
-	err = f.with(ctx, func(ctx context.Context, _ *sidepool.Pool, lanes []*lane) (err error) {
+	err = f.with(ctx, func(ctx context.Context, side *sidepool.Pool) (err error) {
+		server := f.newServer()
+		if err := server.Register(ctx, side, 0); err != nil {
+			return fmt.Errorf("outboxforwarder: record the destinations: %w", err)
+		}
+		lanes := f.newLanes(server, side)
+		defer closeLanes(lanes)
 		for _, l := range lanes {
 			n, failed := l.once(ctx)
 			delivered, err = delivered+n, errors.Join(err, failed)
@@ -103,8 +138,8 @@ func (f *Forwarder) ForwardOnce(ctx context.Context) (delivered int, err error) 
 	return delivered, err
 }
 
-// with sets up a lane for each destination, and takes them down after run.
-func (f *Forwarder) with(ctx context.Context, run func(context.Context, *sidepool.Pool, []*lane) error) error {
+// with calls run under a context that Close ends, and has Close wait for it.
+func (f *Forwarder) with(ctx context.Context, run func(context.Context, *sidepool.Pool) error) error {
 	f.mu.Lock()
 	if f.closing.Err() != nil {
 		f.mu.Unlock()
@@ -119,19 +154,35 @@ func (f *Forwarder) with(ctx context.Context, run func(context.Context, *sidepoo
 	defer context.AfterFunc(f.closing, cancel)()
 	side := sidepool.Open(f.pool)
 	defer side.Close()
+	return run(ctx, side)
+}
 
-	lanes := make([]*lane, len(f.destinations))
-	for i, d := range f.destinations {
-		lanes[i] = f.newLane(d, side)
+// newLanes returns a lane for each destination. The server has registered.
+func (f *Forwarder) newLanes(server *destinations.Server, side *sidepool.Pool) (lanes []*lane) {
+	slots := map[string]string{}
+	for _, r := range server.Records {
+		slots[r.Name] = r.Slot
 	}
-	defer func() {
-		var all sync.WaitGroup
-		for _, l := range lanes {
-			all.Go(l.close)
+	// A best-effort destination is not recorded, and never stands for one that is.
+	var taps []string
+	for _, d := range f.destinations {
+		if d.BestEffort {
+			slots[d.Name] = "~" + destinations.Label(f.config.Service, d.Name)
+			taps = append(taps, slots[d.Name])
 		}
-		all.Wait()
-	}()
-	return run(ctx, side, lanes)
+	}
+	for _, d := range f.destinations {
+		lanes = append(lanes, f.newLane(d, f.newLaneSQL(d, slots[d.Name], taps), side))
+	}
+	return lanes
+}
+
+func closeLanes(lanes []*lane) {
+	var all sync.WaitGroup
+	for _, l := range lanes {
+		all.Go(l.close)
+	}
+	all.Wait()
 }
 
 // Stats counts the outbox's rows. It is short for [Admin.Stats].

@@ -40,7 +40,7 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 
 	c := to(&broker{refuse: refusing(pgmill.Permanent(errRefused), "bad")})
 	c.Retention = time.Hour
-	forwarder := o.as("select, insert, update, delete on pgmill.outbox, pgmill.outbox_sent")
+	forwarder := o.as("select, insert, update, delete on pgmill.outbox, pgmill.outbox_sent, pgmill.destinations", "select on pgmill.pauses")
 	forwarder.run(c)
 	forwarder.settles(0, 1)
 	pruned, err := forwarder.admin.PruneSent(t.Context(), 0)

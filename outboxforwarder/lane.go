@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/tidwall/gjson"
 
 	"github.com/pgmill/pgmill/internal/feed"
 	"github.com/pgmill/pgmill/internal/sidepool"
@@ -30,25 +31,39 @@ type lane struct {
 // claim is a leased row.
 type claim struct {
 	stored
-	// By the database's clock. ready is when its delay ended, or else created.
-	created, ready, claimed time.Time
+	created time.Time
+	delayed bool
+	// waited is for how many seconds it had been due when it was read.
+	waited float64
+	read   time.Time
 	record
 	recordJSON string
+	parked     bool
 
 	// msg has not been given to the publisher yet, or is nil.
 	msg *message.Message
 	id  string
 
-	// failure is why the job Failed.
+	// These are about a job that Failed. crowded says that many others did too.
 	failure error
-	blame   blame
+	crowded bool
+	verdict verdict
+}
+
+// age returns how long ago the row first became due.
+func (c *claim) age() time.Duration {
+	return time.Duration(c.waited*float64(time.Second)) + time.Since(c.read)
 }
 
 // outgoing returns the message to send. A wait that was served in the outbox is
-// taken off, or a destination that knows of delays would serve it again.
+// taken off, or a destination that knows of delays would serve it again. So is a
+// time that only Postgres can read.
 func (c *claim) outgoing(id int64) (topic string, msg *message.Message) {
-	if topic, msg = c.message(id, c.created); c.ready.After(c.created) {
+	if topic, msg = c.message(id, c.created); c.delayed {
 		delete(msg.Metadata, wire.DelayedFor)
+		if _, err := wire.ParseDelay(msg.Metadata); err != nil {
+			delete(msg.Metadata, wire.DelayedUntil)
+		}
 	}
 	return topic, msg
 }
@@ -56,31 +71,25 @@ func (c *claim) outgoing(id int64) (topic string, msg *message.Message) {
 // record is what a row remembers of one destination.
 type record struct {
 	Done bool `json:"done,omitempty"`
-	// Failures counts every failure, and Attempts those that were the message's fault.
-	Failures int `json:"failures,omitempty"`
-	Attempts int `json:"attempts,omitempty"`
-	// Confirmed counts the attempts before which another message got through.
-	Confirmed int       `json:"confirmed,omitempty"`
-	Error     string    `json:"error,omitempty"`
-	Parked    time.Time `json:"parked,omitzero"`
+	// Failures counts every failure, and Attempts those that were no outage.
+	Failures  int    `json:"failures,omitempty"`
+	Attempts  int    `json:"attempts,omitempty"`
+	Error     string `json:"error,omitempty"`
+	Permanent bool   `json:"permanent,omitempty"`
 }
 
 type job = feed.Job[claim]
 
-func (f *Forwarder) newLane(d *destination, side *sidepool.Pool) *lane {
-	var names []string
-	for _, other := range f.destinations {
-		names = append(names, other.Name)
-	}
+func (f *Forwarder) newLane(d *destination, sql laneSQL, side *sidepool.Pool) *lane {
 	c := f.config
-	l := &lane{destination: d, forwarder: f, side: side, sql: newLaneSQL(f.schema, d.Name, names, c.KeyHeader, c.Retention > 0)}
+	l := &lane{destination: d, forwarder: f, side: side, sql: sql}
 	if d.BestEffort {
 		l.tap = startTap(d)
 	}
 	l.feed = feed.New(feed.Config[claim]{
 		DB: side, Table: l.sql.table, Load: l.load, Settle: l.settle, Atomic: d.joins,
 		Fields: func(c *claim, dest []any) []any {
-			return append(c.fields(dest), &c.created, &c.ready, &c.claimed, &c.recordJSON)
+			return append(c.fields(dest), &c.created, &c.delayed, &c.waited, &c.recordJSON)
 		},
 		Workers: c.Concurrency, MaxRows: (c.Concurrency + 1) * c.BatchSize, MaxBytes: c.PrefetchBytes,
 		Horizon: horizon, Lease: c.Lease, CloseTimeout: c.CloseTimeout, Logger: d.logger,
@@ -90,9 +99,10 @@ func (f *Forwarder) newLane(d *destination, side *sidepool.Pool) *lane {
 
 func (l *lane) load(j *job) (bytes int) {
 	c := &j.Value
-	if c.recordJSON != "" {
-		// A record damaged by hand starts over.
+	if c.read = time.Now(); c.recordJSON != "" {
+		// What was damaged by hand starts over.
 		_ = json.Unmarshal([]byte(c.recordJSON), &c.record)
+		c.parked = gjson.Get(c.recordJSON, "parked").Exists()
 	}
 	return c.size()
 }
@@ -110,7 +120,6 @@ func (l *lane) once(ctx context.Context) (delivered int, first error) {
 	var mu sync.Mutex
 	err := l.feed.Once(ctx, l.forwarder.config.BatchSize, func(w *feed.Work[claim]) {
 		a := l.attempt(w)
-		w.Pause = 0
 		mu.Lock()
 		defer mu.Unlock()
 		if delivered += a.delivered; first == nil {

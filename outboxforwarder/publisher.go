@@ -2,8 +2,10 @@ package outboxforwarder
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -25,6 +27,9 @@ const system = "pgmill.outbox"
 type PublisherConfig struct {
 	// Schema holds the outbox. The default is "pgmill".
 	Schema string
+	// Service marks the rows as that service's, so that the forwarders of other
+	// services in the same schema leave them alone. See [Config.Service].
+	Service string
 	// MaxMessageBytes limits a message's payload and metadata together. The
 	// default is 16 MiB, and the most is 64 MiB.
 	MaxMessageBytes int
@@ -44,15 +49,16 @@ var _ message.Publisher = (*Publisher)(nil)
 // NewPublisher returns the publisher of the outbox in pool's database, after
 // checking that the schema is migrated. It has nothing to log.
 func NewPublisher(pool *pgxpool.Pool, config PublisherConfig, _ watermill.LoggerAdapter) (*Publisher, error) {
-	if err := wire.Limit(&config.MaxMessageBytes); err != nil {
+	if err := errors.Join(checkService(config.Service), wire.Limit(&config.MaxMessageBytes)); err != nil {
 		return nil, err
 	}
 	s, err := migrated(pool, config.Schema)
 	if err != nil {
 		return nil, err
 	}
+	expand := strings.NewReplacer("{{service}}", literal(config.Service)).Replace
 	return &Publisher{
-		pool: pool, limit: config.MaxMessageBytes, one: s.SQL(insertOneSQL), many: s.SQL(insertManySQL),
+		pool: pool, limit: config.MaxMessageBytes, one: s.SQL(expand(insertOneSQL)), many: s.SQL(expand(insertManySQL)),
 		hinter: wake.NewHinter(pool, s.SQL(outboxTable)),
 	}, nil
 }
@@ -80,7 +86,7 @@ func (p *Publisher) Publish(topic string, msgs ...*message.Message) error {
 		return err
 	}
 	op := p.places.Get(topic, func() *telemetry.Place { return telemetry.At(system, topic) }).Send(ctx, len(msgs))
-	if err = p.publish(ctx, tx, topic, msgs); err != nil {
+	if err = p.publish(ctx, tx, topic, op.Carry(msgs)); err != nil {
 		err = fmt.Errorf("write %.80q to the outbox: %w", topic, err)
 	}
 	op.End(ctx, err)

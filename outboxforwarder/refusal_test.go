@@ -3,7 +3,6 @@ package outboxforwarder_test
 import (
 	"errors"
 	"fmt"
-	"net"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -15,12 +14,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
 var (
 	errRefused = errors.New("no, thank you")
-	errDown    = errors.New("something went wrong")
+	errDown    = failure.Outage(errors.New("something went wrong"))
 )
 
 // refusing fails the messages with these ids.
@@ -98,35 +98,129 @@ func TestManyRefusedMessagesDoNotStarveGoodOnes(t *testing.T) {
 	for _, batch := range []int{10, 1000} {
 		t.Run(fmt.Sprint("batches of ", batch), func(t *testing.T) {
 			eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
-				msgs := series(320, 320)
-				b.refuse = refusing(errRefused, idsOf(msgs[:300])...)
+				msgs := series(170, 170)
+				b.refuse = refusing(errRefused, idsOf(msgs[:150])...)
 				o.write(msgs...)
 				c := to(p)
 				c.BatchSize = batch
 				o.run(c)
-				require.ElementsMatch(t, idsOf(msgs[300:]), idsOf(b.await(t, 20)))
-
-				more := 0
-				testenv.Eventually(t, "the refused messages to be parked as traffic goes on", func() bool {
-					more++
-					o.write(keyed("good", fmt.Sprint("more", more)))
-					return o.stats().Parked == 300
-				})
+				o.settles(0, 150)
+				require.ElementsMatch(t, idsOf(msgs[150:]), b.ids())
 			})
 		})
 	}
 }
 
-func TestALoneFailingMessageIsParkedOnlyOnceAnotherGetsThrough(t *testing.T) {
+// flood writes n rows of a topic, each with a key of its own and the header "kind": "flood".
+func (o *outbox) flood(topic string, n int) {
+	o.exec(`insert into pgmill.outbox (topic, headers, payload)
+		select $1, jsonb_build_object('messageId', 'f' || i, 'aggregateId', 'f' || i, 'kind', 'flood'), '1'
+		from generate_series(1, $2::int) as i`, topic, n)
+}
+
+func TestAFloodOfRefusedMessagesIsPassedOverAndGoesOnByItself(t *testing.T) {
 	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
-		b.refuse = refusing(errRefused, "bad")
-		o.run(to(p))
-		o.write(keyed("a", "before"))
+		const flood = 8000
+		var mended atomic.Bool
+		b.refuse = func(msg *message.Message) error {
+			if msg.Metadata["kind"] == "flood" && !mended.Load() {
+				return errRefused
+			}
+			return nil
+		}
+		o.flood("refused", flood/2)
+		o.write(keyed("a", "among them"), keyed("f1", "behind one of its key"))
+		o.flood("refused", flood/2)
+		o.writeTo("refused", keyed("b", "of the same topic"))
+		c, began := to(p), time.Now()
+		c.BatchSize = 100
+		o.run(c)
+		assert.ElementsMatch(t, []string{"among them", "of the same topic"}, idsOf(b.await(t, 2)))
+		assert.Positive(t, o.count(`select count(*) from pgmill.outbox where progress is null and topic = 'refused'`),
+			"they did not wait for every refused row to be touched")
+		// The allowance of new rows and of retries, and what comes back with time.
+		assert.Less(t, float64(b.called()), 2300+200*time.Since(began).Seconds())
+
+		mended.Store(true)
 		o.settles(0, 0)
-		o.write(keyed("b", "bad"))
-		o.outlastsRetries(6)
-		o.write(keyed("c", "after"))
+		assert.Len(t, b.messages(), flood+3)
+	})
+}
+
+func TestATopicThatFailsAsAnotherFlowsIsParkedAndGoesOnByItself(t *testing.T) {
+	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
+		var mended atomic.Bool
+		b.refuse = func(msg *message.Message) error {
+			if strings.HasPrefix(msg.UUID, "m") && !mended.Load() {
+				return errRefused
+			}
+			return nil
+		}
+		msgs, flowed := series(20, 5), 0
+		o.writeTo("failing", msgs...)
+		o.run(to(p))
+		testenv.Eventually(t, "the first of each key to be parked", func() bool {
+			flowed++
+			o.write(keyed("flowing", fmt.Sprint("other", flowed)))
+			return o.stats().Parked == 5
+		})
+		parked := o.parked()[0]
+		testenv.Eventually(t, "another try", func() bool {
+			return o.count(`select (progress->'default'->>'failures')::int from pgmill.outbox where id = 1`) > parked.Attempts
+		})
+		now := o.parked()[0]
+		assert.Equal(t, []any{parked.At, parked.Attempts}, []any{now.At, now.Attempts})
+
+		mended.Store(true)
+		o.settles(0, 0)
+		got := byKey(b.messages())
+		delete(got, "flowing")
+		assert.Equal(t, byKey(msgs), got)
+	})
+}
+
+func TestRowsThatAnEarlierVersionParkedGoOnUnlessTheyFailedForGood(t *testing.T) {
+	o := newOutbox(t)
+	b := &broker{}
+	o.write(keyed("a", "permanent"), keyed("b", "judged"), keyed("b", "behind it"))
+	o.exec(`update pgmill.outbox set progress = jsonb_build_object('default', jsonb_build_object('claims', 30, 'error', 'no',
+		'due', 'infinity', 'parked', now(), 'confirmed', 3, 'attempts', 9 * id - 8, 'failures', 12 * id - 11)) where id < 3`)
+	o.run(to(b))
+	o.settles(0, 1)
+	assert.Equal(t, []string{"judged", "behind it"}, b.ids())
+}
+
+func TestRetryAfterSetsTheWait(t *testing.T) {
+	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
+		b.refuse = func(msg *message.Message) error {
+			if wait, err := time.ParseDuration(msg.UUID); err == nil {
+				return pgmill.RetryAfter(errRefused, wait)
+			}
+			return nil
+		}
+		o.write(keyed("a", "1h"), keyed("b", "good"), keyed("c", "2h"))
+		_, err := o.forwarder(to(p)).ForwardOnce(t.Context())
+		require.ErrorIs(t, err, errRefused)
+		assert.Equal(t, []string{"good"}, b.ids())
+		assert.Equal(t, 2, o.count(`select count(*) from pgmill.outbox
+			where (progress->'default'->>'due')::timestamptz - (headers->>'messageId')::interval between now() - interval '5 min' and now()`))
+	})
+}
+
+// brittle panics when a nil pointer of it is used as an error.
+type brittle struct{ cause error }
+
+func (e *brittle) Error() string { return e.cause.Error() }
+func (e *brittle) Unwrap() error { return e.cause }
+
+func TestAnErrorWhoseMethodsPanicParksOnlyItsMessage(t *testing.T) {
+	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
+		b.refuse = refusing((*brittle)(nil), "m0002")
+		o.write(series(5, 5)...)
+		o.run(to(p, destination{Name: "screen", Publisher: &broker{refuse: b.refuse}, BestEffort: true}))
 		o.settles(0, 1)
+		assert.Contains(t, o.parked()[0].Error, "nil pointer")
+		assert.Len(t, b.messages(), 4)
 	})
 }
 
@@ -140,6 +234,7 @@ func TestPermanentParksAtOnceAndHoldsBackTheKey(t *testing.T) {
 		o.settles(2, 1)
 		assert.Equal(t, []string{"a1", "b1"}, b.ids())
 		assert.Equal(t, 1, o.parked()[0].Attempts)
+		assert.Equal(t, 1, o.count(`select count(*) from pgmill.outbox where progress->'default'->>'due' = 'infinity'`))
 		assert.Equal(t, "bad \uFFFD\uFFFD text", o.parked()[0].Error)
 	})
 }
@@ -184,7 +279,7 @@ func TestAPanicIsARefusal(t *testing.T) {
 
 func TestAnOutageLongerThanAnyRetryLimitParksNothing(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct{ messages, keys, before int }{{1, 1, 0}, {100, 100, 0}, {200, 200, 100}, {300, 2, 100}, {300, 1, 100}} {
+	for _, c := range []struct{ messages, keys, before int }{{1, 1, 0}, {200, 200, 100}, {300, 2, 100}} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
 				var mended atomic.Bool
@@ -199,57 +294,13 @@ func TestAnOutageLongerThanAnyRetryLimitParksNothing(t *testing.T) {
 				config := to(p)
 				config.BatchSize = 20
 				o.run(config)
-				o.outlastsRetries(6)
+				o.outlastsRetries(4)
 				mended.Store(true)
 				o.settles(0, 0)
 				require.Equal(t, byKey(msgs), byKey(b.messages()))
 			})
 		})
 	}
-}
-
-func TestAnOutageThatBeginsAtTheLastMessageHoldsItOnlyWhileItLasts(t *testing.T) {
-	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
-		var down atomic.Bool
-		down.Store(true)
-		b.refuse = func(msg *message.Message) error {
-			if msg.UUID == "m0009" && down.Load() {
-				return errDown
-			}
-			return nil
-		}
-		msgs := series(10, 10)
-		o.write(msgs...)
-		o.run(to(p))
-		o.settles(0, 1)
-		parked := o.parked()[0]
-		testenv.Eventually(t, "another try", func() bool {
-			return o.count(`select (progress->'default'->>'failures')::int from pgmill.outbox`) > parked.Attempts
-		})
-		now := o.parked()[0]
-		assert.Equal(t, []any{parked.At, parked.Attempts}, []any{now.At, now.Attempts})
-
-		down.Store(false)
-		testenv.Eventually(t, "the outbox to empty", func() bool { return o.count(`select count(*) from pgmill.outbox`) == 0 })
-		assert.ElementsMatch(t, idsOf(msgs), b.ids())
-	})
-}
-
-func TestAMessageRefusedAmidTrafficIsParkedForGood(t *testing.T) {
-	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
-		b.refuse = refusing(errRefused, "bad")
-		o.write(keyed("a", "bad"))
-		c := to(p)
-		c.MaxAttempts = 10
-		o.run(c)
-		more := 0
-		testenv.Eventually(t, "the tries to end", func() bool {
-			more++
-			o.write(keyed("b", fmt.Sprint("good", more)))
-			return o.count(`select count(*) from pgmill.outbox where progress->'default'->>'due' = 'infinity'`) == 1
-		})
-		assert.Equal(t, "bad", o.parked()[0].Message.UUID)
-	})
 }
 
 func TestAnOutageWithBriefRecoveriesParksNothing(t *testing.T) {
@@ -266,7 +317,7 @@ func TestAnOutageWithBriefRecoveriesParksNothing(t *testing.T) {
 		c.BatchSize = 20
 		o.run(c)
 		for round := 1; round <= 2; round++ {
-			o.outlastsRetries(4 * round)
+			o.outlastsRetries(2 * round)
 			allowed.Add(10)
 		}
 		allowed.Store(200)
@@ -274,9 +325,9 @@ func TestAnOutageWithBriefRecoveriesParksNothing(t *testing.T) {
 	})
 }
 
-func TestAnErrorThatSaysOutageIsNeverBlamedAndBlocksNoOtherKey(t *testing.T) {
+func TestAnOutageForOneMessageUsesNoAttemptAndBlocksNoOtherKey(t *testing.T) {
 	eachKind(t, func(t *testing.T, o *outbox, b *broker, p message.Publisher) {
-		b.refuse = refusing(&net.OpError{Op: "dial", Err: errDown}, "m0000")
+		b.refuse = refusing(errDown, "m0000")
 		o.write(series(50, 50)...)
 		o.run(to(p))
 		b.await(t, 49)

@@ -8,10 +8,12 @@ import (
 	"strconv"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
 )
@@ -39,6 +41,9 @@ func messages(jobs []*job) []*message.Message {
 // byTopic splits jobs into calls of one topic each, to be made in turn. A job
 // joins the first call of its topic that does not come before its key's last one.
 func byTopic(jobs []*job) (calls [][]*job) {
+	if len(jobs) == 0 {
+		return nil
+	}
 	if !slices.ContainsFunc(jobs, func(j *job) bool { return j.Value.topic != jobs[0].Value.topic }) {
 		return [][]*job{jobs}
 	}
@@ -68,23 +73,26 @@ func (l *lane) handOver(ctx context.Context, jobs []*job) error {
 		}
 		for _, call := range byTopic(jobs) {
 			if err := l.publish(ctx, call[0].Value.topic, messages(call)); err != nil {
-				if !tx.Conn().IsClosed() {
+				// The publisher writes to pgmill's own database, so the code says what is wrong.
+				if !tx.Conn().IsClosed() && !pgerr.IsOutage(err) && pgerr.Code(err) != pgerrcode.LockNotAvailable {
 					refused = err
 				}
 				return err
 			}
 		}
 		b := &pgx.Batch{}
-		b.Queue(sidepool.Settings)
+		b.Queue(sidepool.Settings + `, ` + briefLocks)
 		l.queueLock(b, jobs)
 		acked := l.queueAcks(b, jobs)
-		if err := tx.SendBatch(ctx, b).Close(); err != nil || *acked == int64(len(jobs)) {
-			return err
+		// Rows that are handed back are then leased, which passes over a locked one.
+		err := tx.SendBatch(ctx, b).Close()
+		if err == nil && *acked < int64(len(jobs)) || pgerr.Code(err) == pgerrcode.LockNotAvailable {
+			return errOutrun
 		}
-		return errOutrun
+		return err
 	})
 	if refused != nil {
 		return refused
 	}
-	return failure.Outage(err)
+	return failure.Outage(sidepool.Heal(l.forwarder.pool, err))
 }

@@ -11,71 +11,58 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/feed"
-	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/telemetry"
 )
 
 const (
-	// maxOutageDelay caps the backoff of a message whose failures may be an outage.
-	maxOutageDelay = 5 * time.Second
-	// Such messages are retried at most this often, taken together.
-	minRetrySpacing = 200 * time.Microsecond
-
-	// A parked message may be the victim of an outage until this many of its refusals
-	// are confirmed. So it is still tried, ever less often, up to maxParkedDelay apart.
-	confirmations  = 3
-	maxParkedDelay = time.Minute
+	// A parked message is tried again after between these two waits, the longer the
+	// older it is. After an outage the first is the longest.
+	shortestWait = 5 * time.Second
+	longestWait  = 45 * time.Second
 	// forever is the wait of a message that is left to an operator.
 	forever time.Duration = -time.Microsecond
 )
 
-// verdict is what becomes of a job that was not delivered.
+// verdict is what becomes of a job that was not delivered. The zero verdict
+// hands it back as it was.
 type verdict struct {
 	record
-	blamed, parked bool
+	parked bool
+	wait   time.Duration
 }
 
-func (l *lane) judge(j *job) verdict {
-	c := &j.Value
-	if j.Outcome == feed.Released {
-		return verdict{}
+// decide returns the verdict on a claim that failed.
+func (l *lane) decide(c *claim, outage bool) verdict {
+	decided := l.forwarder.policy.Decide(c.failure, c.Attempts, outage)
+	v := verdict{record: c.record, parked: decided.GiveUp || c.parked, wait: decided.Wait}
+	v.Failures, v.Error, v.Permanent = v.Failures+1, failure.Text(c.failure), failure.IsPermanent(c.failure)
+	if !c.parked {
+		v.Attempts = decided.Attempts
 	}
-	v := verdict{record: c.record, blamed: c.blame != blameless, parked: !c.Parked.IsZero()}
-	v.Failures, v.Error = v.Failures+1, failure.Text(c.failure)
-	if v.blamed && !v.parked {
-		v.Attempts++
-		v.parked = failure.IsPermanent(c.failure) || v.Attempts >= l.forwarder.config.MaxAttempts
-	}
-	switch c.blame {
-	case confirmed:
-		v.Confirmed++
-	case certain:
-		v.Confirmed = confirmations
+	switch _, asked := failure.Wait(c.failure); {
+	case v.Permanent:
+		v.wait = forever
+	case asked:
+	case v.parked:
+		v.wait = min(max(c.age()/2, shortestWait), longestWait)
+	case outage && c.crowded:
+		v.wait = max(v.wait, min(c.age()/2, shortestWait))
+	case c.crowded:
+		// The oldest due rows go first, so they must stand back for the others.
+		v.wait = max(v.wait, min(c.age()/2, longestWait))
 	}
 	return v
 }
 
-// wait returns how long a job waits for its next try.
-func (l *lane) wait(j *job, v verdict) time.Duration {
-	c := l.forwarder.config
-	switch {
-	case v.Failures == 0:
-		return 0
-	case v.parked && v.Confirmed >= confirmations:
-		return forever
-	case v.parked && v.Parked.IsZero():
-		return maxOutageDelay
-	case v.parked:
-		return min(max(j.Value.claimed.Sub(v.Parked), maxOutageDelay), maxParkedDelay)
-	case v.blamed:
-		return retry.Delay(v.Attempts, c.RetryDelay, c.MaxRetryDelay)
+// alike returns what verdicts have in common if one statement can record them.
+// Waits that pgmill chose need only be near each other.
+func (c *claim) alike() verdict {
+	v := c.verdict
+	if _, asked := failure.Wait(c.failure); !asked && v.wait > 0 {
+		v.wait = v.wait.Truncate(time.Second)
 	}
-	// The oldest due rows go first. However many are failing, their retries must
-	// leave the workers time to reach the rows behind them.
-	spacing := max(minRetrySpacing, 2*doubtPause/time.Duration(c.Concurrency*c.BatchSize))
-	backoff := retry.Delay(v.Failures, c.RetryDelay, min(c.MaxRetryDelay, maxOutageDelay))
-	return max(backoff, time.Duration(l.health.failing())*spacing)
+	return v
 }
 
 func (r record) json() string {
@@ -89,43 +76,47 @@ func (l *lane) settle(ctx context.Context, jobs []*job) (matched bool, err error
 	l.queueLock(b, jobs)
 	done := make([]*job, 0, len(jobs))
 	postponed := map[verdict][]*job{}
-	parked := map[*job]*int64{}
 	for _, j := range jobs {
 		if j.Outcome == feed.Done {
 			done = append(done, j)
-		} else if v := l.judge(j); v.parked {
-			wait := l.wait(j, v)
-			if wait == forever {
-				l.health.forget(j)
-			}
-			parked[j] = new(int64)
-			feed.Group[claim]{j}.Queue(b, l.sql.park, wait.Microseconds(), v.json()).Exec(sidepool.Affected(parked[j]))
 		} else {
-			postponed[v] = append(postponed[v], j)
+			key := j.Value.alike()
+			postponed[key] = append(postponed[key], j)
 		}
 	}
 	acked := l.queueAcks(b, done)
-	for v, alike := range postponed {
+	written := map[*job]*int64{}
+	for _, alike := range postponed {
+		v, query := alike[0].Value.verdict, l.sql.postpone
+		if v.parked {
+			query = l.sql.park
+		}
+		written[alike[0]] = new(int64)
 		for _, g := range feed.Groups(alike) {
-			g.Queue(b, l.sql.postpone, l.wait(g[0], v).Microseconds(), v.json())
+			g.Queue(b, query, v.wait.Microseconds(), v.json()).Exec(sidepool.Affected(written[alike[0]]))
 		}
 	}
 	if err := l.side.Send(ctx, b); err != nil {
 		return false, err
 	}
-
-	for _, j := range jobs {
-		if j.Outcome != feed.Failed {
-			continue
-		}
-		if rows := parked[j]; rows == nil || !j.Value.Parked.IsZero() {
-			l.place.Retried(ctx)
-		} else if *rows > 0 {
-			l.place.SetAside(ctx, telemetry.Parked, 1)
-			l.logger.Error("Message is now parked, and holds back its key", j.Value.failure, watermill.LogFields{"message_uuid": j.Value.id, "id": j.ID})
-		}
+	for first, rows := range written {
+		l.report(ctx, first, int(*rows))
 	}
 	return *acked == int64(len(done)), nil
+}
+
+// report counts and logs rows that met the same fate as j.
+func (l *lane) report(ctx context.Context, j *job, rows int) {
+	switch c := &j.Value; {
+	case j.Outcome != feed.Failed || rows == 0:
+	case c.verdict.parked && !c.parked:
+		l.place.SetAside(ctx, telemetry.Parked, rows)
+		l.logger.Error("Message is now parked, and holds back its key", c.failure, watermill.LogFields{"message_uuid": c.id, "id": j.ID, "others_alike": rows - 1})
+	default:
+		for range rows {
+			l.place.Retried(ctx)
+		}
+	}
 }
 
 // queueLock prevents a deadlock with whoever may write the same rows: another
@@ -135,7 +126,7 @@ func (l *lane) queueLock(b *pgx.Batch, jobs []*job) {
 	apart := func(j *job) bool {
 		return j.Claims != jobs[0].Claims || j.Outcome != jobs[0].Outcome || j.Outcome == feed.Failed
 	}
-	if l.sql.table.Shared || l.joins && slices.ContainsFunc(jobs, apart) {
+	if l.sql.table.Shared || slices.ContainsFunc(jobs, apart) {
 		b.Queue(l.sql.lock, feed.IDs(jobs))
 	}
 }
@@ -144,13 +135,8 @@ func (l *lane) queueLock(b *pgx.Batch, jobs []*job) {
 func (l *lane) queueAcks(b *pgx.Batch, jobs []*job) *int64 {
 	var total int64
 	for _, g := range feed.Groups(jobs) {
-		newest := slices.MaxFunc(g, func(a, b *job) int { return a.Value.created.Compare(b.Value.created) })
-		g.Queue(b, l.sql.ack, newest.Value.created).QueryRow(func(row pgx.Row) error {
-			var n int64
-			err := row.Scan(&n)
-			total += n
-			return err
-		})
+		g.Queue(b, l.sql.mark).Exec(sidepool.Affected(&total))
+		g.Queue(b, l.sql.remove).Exec(sidepool.Affected(&total))
 	}
 	return &total
 }

@@ -34,10 +34,15 @@ func Count(value string) string {
 	return `(case when (` + value + `) between '0' and '2000000000' then (` + value + `)::int else 0 end)`
 }
 
+// Needs is what a row's progress contains once all its destinations have it. If
+// it has none, no progress contains that.
+func Needs(o string) string {
+	const needs = `(select {{schema}}.outbox_needs())`
+	return `coalesce(` + needs + `->` + o + `.service, ` + needs + `->'*')`
+}
+
 // Finished is the condition that a row can be deleted: it has destinations, all
 // of them have it, and it is not parked for one that was removed.
 func Finished(o string) string {
-	return `(coalesce((select bool_and(` + o + `.progress->wanting.slot->'done' is not null)
-		from {{schema}}.destinations as wanting where ` + Wants("wanting", o) + `), false)
-		and not ` + o + `.progress @? '$.*.parked')`
+	return `coalesce(` + o + `.progress @> ` + Needs(o) + ` and not ` + o + `.progress @? '$.*.parked', false)`
 }

@@ -22,7 +22,8 @@ create table {{schema}}.destinations (
     seen_at    timestamptz not null default now(),
     -- For each running forwarder, until when it counts as running.
     servers    jsonb not null default '{}',
-    -- The rows that are left alone for a moment, because their topic is failing.
+    -- The rows that are left alone for a moment, because their topic is failing:
+    -- for each group, the highest id and until when.
     rests      jsonb,
     primary key (service, name)
 );
@@ -67,7 +68,33 @@ exception when data_exception then
 end
 $$;
 
-grant execute on function {{schema}}.time_or_null(text) to public;
+-- For each service, what the progress of its rows contains once they are
+-- finished. The key * stands for the services that have no destination of their own.
+create function {{schema}}.outbox_needs() returns jsonb
+language plpgsql stable
+as $$
+begin
+    return (
+        select jsonb_object_agg(writer.service, (
+            select jsonb_object_agg(d.slot, '{"done": true}'::jsonb) from {{schema}}.destinations as d
+            where writer.service = '' or d.service in ('', writer.service)))
+        from (select service from {{schema}}.destinations union values (''), ('*')) as writer);
+end
+$$;
+
+-- The highest id of each group of rows that a slot leaves alone now, or null.
+create function {{schema}}.outbox_rests(of_slot text) returns jsonb
+language plpgsql stable
+as $$
+begin
+    return (
+        select jsonb_object_agg(rest.key, rest.value->'upTo')
+        from {{schema}}.destinations as d, jsonb_each(d.rests) as rest
+        where d.slot = of_slot and (rest.value->>'until')::timestamptz > now());
+end
+$$;
+
+grant execute on function {{schema}}.time_or_null(text), {{schema}}.outbox_needs(), {{schema}}.outbox_rests(text) to public;
 
 -- Times without an end cannot be counted with.
 update {{schema}}.outbox set due_at = case when due_at > now() then '9999-01-01Z' else created_at end
