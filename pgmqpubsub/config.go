@@ -8,8 +8,8 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/pgmill/pgmill/internal/consumer"
 	"github.com/pgmill/pgmill/internal/failure"
-	"github.com/pgmill/pgmill/internal/feed"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -161,23 +161,16 @@ const minUnbindAfter = 100 * time.Millisecond
 
 // prepare fills in the defaults and returns Bindings as pgmq patterns.
 func (c *SubscriberConfig) prepare() (patterns []string, err error) {
-	c.KeyHeader = cmp.Or(c.KeyHeader, wire.AggregateID)
+	settings := c.settings()
 	err = errors.Join(
 		failure.Default("UnbindAfter", &c.UnbindAfter, time.Minute),
-		failure.Default("Concurrency", &c.Concurrency, 1),
-		failure.Default("Prefetch", &c.Prefetch, 2000),
-		failure.Default("PrefetchBytes", &c.PrefetchBytes, 32<<20),
-		failure.Default("Lease", &c.Lease, 30*time.Second),
-		failure.Default("MaxDeliveries", &c.MaxDeliveries, retry.DefaultAttempts),
-		failure.Default("RetryDelay", &c.RetryDelay, retry.DefaultInitial),
-		failure.Default("MaxRetryDelay", &c.MaxRetryDelay, max(retry.DefaultMax, c.RetryDelay)),
+		settings.Fill(),
 		failure.Default("ArchiveRetention", &c.ArchiveRetention, 0),
 		failure.Default("LongPollTimeout", &c.LongPollTimeout, 0),
 		failure.Default("LongPollInterval", &c.LongPollInterval, 100*time.Millisecond),
 		failure.Default("PollInterval", &c.PollInterval, 0),
-		failure.Default("CloseTimeout", &c.CloseTimeout, 10*time.Second),
 	)
-	switch err = cmp.Or(err, feed.Check(c.Concurrency, c.Lease, c.KeyHeader)); {
+	switch {
 	case err != nil:
 	case c.Queue != "" && c.ConsumerGroup != "":
 		err = failure.Config("Queue, ConsumerGroup", "at most one may be set")
@@ -195,4 +188,12 @@ func (c *SubscriberConfig) prepare() (patterns []string, err error) {
 		patterns, err = append(patterns, pattern), cmp.Or(err, invalid)
 	}
 	return patterns, err
+}
+
+func (c *SubscriberConfig) settings() consumer.Settings {
+	return consumer.Settings{
+		Concurrency: c.Concurrency, KeyHeader: c.KeyHeader, Unordered: c.Unordered, Prefetch: c.Prefetch, PrefetchBytes: c.PrefetchBytes,
+		Lease: c.Lease, CloseTimeout: c.CloseTimeout,
+		Retry: retry.Policy{Attempts: c.MaxDeliveries, Delay: c.RetryDelay, MaxDelay: c.MaxRetryDelay},
+	}
 }

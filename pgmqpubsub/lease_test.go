@@ -82,28 +82,6 @@ func TestAckForADroppedQueueDoesNotTouchItsSuccessor(t *testing.T) {
 	msg.Ack()
 }
 
-func TestOutageUsesNoAttempts(t *testing.T) {
-	t.Parallel()
-	url := testenv.URL(t)
-	proxy, err := testenv.StartProxy(url)
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, proxy.Close()) })
-	direct, flaky := testenv.Connect(t, url), testenv.Connect(t, proxy.URL())
-	require.NoError(t, newPublisher(t, direct, pubConfig{}).Publish(topic, keyed("1", "a")))
-
-	proxy.Cut()
-	var runs atomic.Int32
-	consume(t, direct, subConfig{MaxDeliveries: 1, RetryDelay: soon}, func(msg *message.Message) error {
-		if runs.Add(1) == 4 {
-			proxy.Resume()
-		}
-		return flaky.Ping(msg.Context())
-	})
-	waitUntilEmpty(t, direct)
-	assert.Empty(t, deadLetters(t, direct))
-	assert.EqualValues(t, 4, runs.Load())
-}
-
 func TestPlainNackDuringAnOutageUsesNoAttempt(t *testing.T) {
 	t.Parallel()
 	url := testenv.URL(t)

@@ -30,7 +30,7 @@ func TestSuspectThatSurvivedIsNotChargedForTheNextOnesCrash(t *testing.T) {
 	t.Parallel()
 	pool := testenv.Pool(t)
 	require.NoError(t, newPublisher(t, pool, pubConfig{}).Publish(topic, series(2, 1)...))
-	exec(t, pool, `update pgmq.q_orders set read_ct = 2`)
+	exec(t, pool, `update pgmq.q_orders set read_ct = 2, headers = headers || '{"pgmill-lapse": "watched"}'`)
 	msgs := subscribe(t, newSubscriber(t, pool, subConfig{Concurrency: 2}), topic)
 	survivor := receive(t, msgs)
 	// Its ack is still on its way when the next suspect runs.

@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgmill/pgmill/internal/consumer"
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/pgmq"
@@ -66,7 +67,7 @@ func (s *Subscriber) SubscribeInitialize(topic string) error {
 		return err
 	}
 	defer leave()
-	_, err = s.newSubscription(ctx, topic)
+	_, err = s.newSubscription(ctx, topic, nil)
 	return err
 }
 
@@ -77,22 +78,38 @@ func (s *Subscriber) SubscribeInitialize(topic string) error {
 // A message's context has the values of ctx. It is cancelled after the ack or
 // nack, when the lease is lost, and when CloseTimeout runs out.
 func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
+	out := make(chan *message.Message)
+	err := s.start(ctx, topic, nil, func() { close(out) }, func(turn consumer.Turn, one []*consumer.Delivery) {
+		one[0].Err = turn.Offer(out, one[0].Message)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+// Serve is how package transport reads a service's queue, which is the
+// subscriber's Queue. It calls ended when ctx has ended and all is settled.
+func (s *Subscriber) Serve(ctx context.Context, service *consumer.Service, deliver consumer.Deliver, ended func()) error {
+	return s.start(ctx, s.config.Queue, service, ended, deliver)
+}
+
+func (s *Subscriber) start(ctx context.Context, topic string, service *consumer.Service, ended func(), deliver consumer.Deliver) error {
 	ctx, leave, err := s.enter(ctx, topic, true)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	sub, err := s.newSubscription(ctx, topic)
+	sub, err := s.newSubscription(ctx, topic, service)
 	if err != nil {
 		leave()
-		return nil, err
+		return err
 	}
-	out := make(chan *message.Message)
 	go func() {
 		defer leave()
-		defer close(out)
-		sub.run(ctx, out)
+		defer ended()
+		sub.run(ctx, deliver)
 	}()
-	return out, nil
+	return nil
 }
 
 // ConsumeOnce passes one batch of the topic's ready messages to handle, without
@@ -104,7 +121,7 @@ func (s *Subscriber) ConsumeOnce(ctx context.Context, topic string, handle messa
 		return 0, err
 	}
 	defer leave()
-	sub, err := s.newSubscription(ctx, topic)
+	sub, err := s.newSubscription(ctx, topic, nil)
 	if err != nil {
 		return 0, err
 	}

@@ -2,7 +2,6 @@ package pgmqpubsub
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -12,17 +11,13 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgerrcode"
 
-	"github.com/pgmill/pgmill/internal/delivery"
-	"github.com/pgmill/pgmill/internal/feed"
+	"github.com/pgmill/pgmill/internal/consumer"
 	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/prune"
 	"github.com/pgmill/pgmill/internal/retry"
-	"github.com/pgmill/pgmill/internal/telemetry"
+	"github.com/pgmill/pgmill/internal/wire"
 )
-
-// horizon is how much work is claimed ahead for each handler.
-const horizon = 25 * time.Millisecond
 
 // subscription reads one queue.
 type subscription struct {
@@ -30,44 +25,44 @@ type subscription struct {
 	logger   watermill.LoggerAdapter
 	queue    pgmq.Queue
 	patterns []string
-	// topic is set when every message in the queue has it.
-	topic  string
-	sql    pgmq.Consumer
-	place  *telemetry.Place
-	feed   *feed.Feed[claim]
-	outage retry.Outage // Of something that handlers need.
+	consumer *consumer.Consumer
 }
 
-// newSubscription sets up the topic's queue and bindings.
-func (s *Subscriber) newSubscription(ctx context.Context, topic string) (*subscription, error) {
+// newSubscription sets up the topic's queue and bindings. service may be nil.
+func (s *Subscriber) newSubscription(ctx context.Context, topic string, service *consumer.Service) (*subscription, error) {
 	q, patterns, err := s.source(topic)
 	if err != nil {
 		return nil, err
 	}
-	sub := &subscription{
-		Subscriber: s, queue: q, patterns: patterns, place: telemetry.At(system, q.String()),
-		logger: s.logger.With(watermill.LogFields{"queue": q.String()}),
-	}
-	if s.config.Queue == "" && s.config.ConsumerGroup == "" {
-		sub.topic = topic
-	}
+	sub := &subscription{Subscriber: s, queue: q, patterns: patterns, logger: s.logger.With(watermill.LogFields{"queue": q.String()})}
 	shape, err := sub.setUp(ctx)
 	if err != nil {
 		return nil, err
 	}
-	key := s.config.KeyHeader
-	if s.config.Unordered {
-		key = ""
+	config := consumer.Config{
+		Settings: s.config.settings(), DB: s.side, Queue: q.Stored(shape), Archive: !s.config.DeleteOnAck,
+		Group: s.config.ConsumerGroup, Service: service, Repair: sub.repair, System: system, Logger: sub.logger,
 	}
-	sub.sql = q.Consumer(shape, key, !s.config.DeleteOnAck)
-	sub.outage = retry.Outage{Logger: sub.logger, What: "handle messages"}
-	sub.feed = feed.New(feed.Config[claim]{
-		DB: s.side, Table: sub.sql.Table, Load: sub.load, Settle: sub.settle, Repair: sub.repair,
-		Fields:  func(c *claim, dest []any) []any { return c.stored.Fields(dest) },
-		Workers: s.config.Concurrency, MaxRows: s.config.Prefetch, MaxBytes: s.config.PrefetchBytes,
-		Horizon: horizon, Lease: s.config.Lease, CloseTimeout: s.config.CloseTimeout, Logger: sub.logger,
-	})
-	return sub, nil
+	if s.config.Queue == "" && s.config.ConsumerGroup == "" {
+		config.Topic = topic
+	}
+	if s.config.RequireEnvelope {
+		config.Screen = requireEnvelope
+	}
+	sub.consumer, err = consumer.New(ctx, config)
+	return sub, err
+}
+
+func requireEnvelope(msg *message.Message) error {
+	for _, header := range []string{wire.MessageID, wire.Name, wire.OccurredAt} {
+		if msg.Metadata[header] == "" {
+			return fmt.Errorf("not an envelope: the %s header is missing", header)
+		}
+	}
+	if _, err := time.Parse(time.RFC3339, msg.Metadata[wire.OccurredAt]); err != nil {
+		return fmt.Errorf("not an envelope: the %s header is not an RFC 3339 time", wire.OccurredAt)
+	}
+	return nil
 }
 
 func (s *subscription) setUp(ctx context.Context) (pgmq.Shape, error) {
@@ -88,8 +83,8 @@ func (s *subscription) repair(ctx context.Context, cause error) {
 	}
 }
 
-// run delivers into out until ctx ends and everything is settled.
-func (s *subscription) run(ctx context.Context, out chan<- *message.Message) {
+// run delivers until ctx ends and everything is settled.
+func (s *subscription) run(ctx context.Context, deliver consumer.Deliver) {
 	var chores sync.WaitGroup
 	defer chores.Wait()
 	if s.config.Queue != "" && len(s.patterns) > 0 {
@@ -102,46 +97,14 @@ func (s *subscription) run(ctx context.Context, out chan<- *message.Message) {
 	}
 	waker := s.newWaker()
 	defer waker.Close()
-	s.feed.Run(ctx, waker, 1, func(w *feed.Work[claim]) {
-		s.handle(w, func(msg *message.Message) error { return offer(w, out, msg) })
-	})
-}
-
-// errNotHandled means that a message goes back with no attempt used.
-var errNotHandled = errors.New("not handled")
-
-// offer passes msg to the reader of out, and returns the reason if it is nacked.
-func offer(w *feed.Work[claim], out chan<- *message.Message, msg *message.Message) error {
-	// The reader may replace the message's context.
-	ctx := msg.Context()
-	select {
-	case out <- msg:
-	default:
-		select {
-		case out <- msg:
-		case <-w.Stopping:
-			return errNotHandled
-		case <-ctx.Done():
-			return errNotHandled
-		}
-	}
-	select {
-	case <-msg.Acked():
-		return nil
-	case <-msg.Nacked():
-		return delivery.Reason(ctx)
-	case <-w.Abandoned:
-		return errNotHandled
-	}
+	s.consumer.Run(ctx, waker, deliver)
 }
 
 func (s *subscription) once(ctx context.Context, handle message.NoPublishHandlerFunc) (int, error) {
 	var handled atomic.Int64
-	err := s.feed.Once(ctx, 1, func(w *feed.Work[claim]) {
-		s.handle(w, func(msg *message.Message) error {
-			handled.Add(1)
-			return handle(msg)
-		})
+	err := s.consumer.Once(ctx, func(_ consumer.Turn, one []*consumer.Delivery) {
+		handled.Add(1)
+		one[0].Err = handle(one[0].Message)
 	})
 	if err != nil {
 		err = fmt.Errorf("pgmqpubsub: consume queue %q: %w", s.queue, err)

@@ -25,7 +25,7 @@ func (s *subscription) newWaker() waker {
 		l := &longPoll{subscription: s, outage: retry.Outage{Logger: s.logger, What: "long-poll"}}
 		return startPoller(l.wait, l.disconnect)
 	}
-	return wake.Watch(s.pool, s.sql.Table.Name, s.sql.Table.ID)
+	return s.consumer.Watch(s.pool)
 }
 
 // poller is a waker that waits in a way of its own each time it is armed.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/prune"
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -37,8 +38,8 @@ func Bindings(ctx context.Context, pool *pgxpool.Pool) (map[string][]string, err
 // The states of a row in a queue and in an archive.
 const (
 	queuedState = `case when vt <= now() then 'ready' when read_ct = 0 then 'delayed'
-		when headers->>'` + hSettled + `' = read_ct::text then 'retrying' else 'in flight' end`
-	archivedState = `case when ` + isDead + ` then 'dead letter' else 'archived' end`
+		when headers->>'` + queue.SettledHeader + `' = read_ct::text then 'retrying' else 'in flight' end`
+	archivedState = `case when ` + queue.IsDead + ` then 'dead letter' else 'archived' end`
 )
 
 // Counts is a queue's rows by state.
@@ -52,7 +53,7 @@ func (q Queue) Count(ctx context.Context, pool *pgxpool.Pool) (c Counts, err err
 	var oldest float64
 	err = pool.QueryRow(ctx, `select count(*) filter (where state = 'ready'), count(*) filter (where state = 'in flight'),
 			count(*) filter (where state = 'retrying'), count(*) filter (where state = 'delayed'),
-			(select count(*) from `+q.archive()+` where `+isDead+`),
+			(select count(*) from `+q.archive()+` where `+queue.IsDead+`),
 			coalesce(date_part('epoch', now() - min(since) filter (where state = 'ready')), 0)
 		from (select `+queuedState+` as state, case when read_ct = 0 then greatest(vt, enqueued_at) else enqueued_at end as since
 			from `+q.Table()+`) as queued`,
@@ -72,9 +73,9 @@ type Filter struct {
 // where is a condition on the arguments from args, for rows whose time is at.
 func (Filter) where(at string) string {
 	return `($1::bigint[] is null or msg_id = any($1::bigint[])) and msg_id > $2::bigint
-		and ($3::text = '' or $3::text in (headers->>'` + wire.MessageID + `', headers->>'` + hID + `'))
+		and ($3::text = '' or $3::text in (headers->>'` + wire.MessageID + `', headers->>'` + queue.IDHeader + `'))
 		and ($4::text = '' or $4::text in (headers->>'` + hTopic + `', headers->>'` + wire.Name + `'))
-		and ($5::text = '' or strpos(headers->>'` + hReason + `', $5::text) > 0)
+		and ($5::text = '' or strpos(headers->>'` + queue.ReasonHeader + `', $5::text) > 0)
 		and ($6::timestamptz is null or ` + at + ` < $6::timestamptz)`
 }
 
@@ -88,7 +89,7 @@ func (f Filter) args(more ...any) []any {
 
 // Listed is a row found by List.
 type Listed struct {
-	Decoded
+	queue.Decoded
 	ID    int64
 	State string
 	// At is when the row was enqueued or, in an archive, archived.
@@ -112,19 +113,19 @@ func (q Queue) shelf(s Shelf, f Filter) (table, where, state, at string) {
 	case Archived:
 		return q.archive(), f.where("archived_at"), archivedState, "archived_at"
 	default:
-		return q.archive(), isDead + ` and ` + f.where("archived_at"), archivedState, "archived_at"
+		return q.archive(), queue.IsDead + ` and ` + f.where("archived_at"), archivedState, "archived_at"
 	}
 }
 
 // List returns up to limit rows, oldest first.
 func (q Queue) List(ctx context.Context, pool *pgxpool.Pool, s Shelf, f Filter, limit int) ([]Listed, error) {
 	table, where, state, at := q.shelf(s, f)
-	rows, _ := pool.Query(ctx, `select msg_id, `+state+`, `+at+`, `+storedColumns+` from `+table+` where `+where+`
+	rows, _ := pool.Query(ctx, `select msg_id, `+state+`, `+at+`, `+q.Stored(Shape{}).Columns()+` from `+table+` where `+where+`
 		order by msg_id limit $7::bigint`, f.args(limit)...)
 	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (l Listed, err error) {
-		var stored Stored
+		var stored queue.Stored
 		err = row.Scan(stored.Fields([]any{&l.ID, &l.State, &l.At})...)
-		l.Decoded = stored.Decode(q, l.ID)
+		l.Decoded = q.Stored(Shape{}).Decode(&stored, l.ID)
 		return l, err
 	})
 }
@@ -142,7 +143,7 @@ func (q Queue) Replay(ctx context.Context, pool *pgxpool.Pool, f Filter) (int64,
 	table, where, _, _ := q.shelf(Dead, f)
 	tag, err := pool.Exec(ctx, `with dead as (delete from `+table+` where `+where+` returning msg_id, message, headers)
 		insert into `+q.Table()+` (vt, message, headers)
-		select now(), message, headers - array['`+hReason+`', '`+hAttempts+`', '`+hSettled+`'] from dead order by msg_id`, f.args()...)
+		select now(), message, `+queue.WithoutRecord+` - '`+queue.ReasonHeader+`' from dead order by msg_id`, f.args()...)
 	return tag.RowsAffected(), err
 }
 
@@ -164,5 +165,5 @@ func Reroute(ctx context.Context, pool *pgxpool.Pool, f Filter) (moved int64, er
 
 // Prune deletes archived rows older than age, but no dead letters.
 func (q Queue) Prune(ctx context.Context, db *sidepool.Pool, age time.Duration) (int64, error) {
-	return prune.Rows(ctx, db, q.archive(), "archived_at", `not (`+isDead+`)`, age)
+	return prune.Rows(ctx, db, q.archive(), "archived_at", `not (`+queue.IsDead+`)`, age)
 }

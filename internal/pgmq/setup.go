@@ -6,6 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
@@ -64,7 +65,7 @@ func (q Queue) Create(ctx context.Context, db *sidepool.Pool) error {
 	b.Queue(`do $$ begin
 		if not exists (select from pg_catalog.pg_tables where schemaname = 'pgmq' and tablename = 'q_` + q.name + `') then
 			perform pgmq.create('` + q.name + `');
-			create index if not exists "pgmill_dead_` + q.name + `" on ` + q.archive() + ` (msg_id) where ` + isDead + `;
+			create index if not exists "pgmill_dead_` + q.name + `" on ` + q.archive() + ` (msg_id) where ` + queue.IsDead + `;
 		end if;
 	end $$`)
 	return db.Send(ctx, b)

@@ -4,6 +4,7 @@ create table {{schema}}.queue (
     msg_id      bigint generated always as identity primary key,
     enqueued_at timestamptz not null default now(),
     -- When the row can next be claimed: after its delay, its lease or its backoff.
+    -- It is infinity while the row is unrouted, because its topic has no handler.
     vt          timestamptz not null default now(),
     -- Raised by each claim, which it fences.
     read_ct     integer not null default 0,
@@ -13,8 +14,8 @@ create table {{schema}}.queue (
     message     bytea not null
 ) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 
--- The rows that were tried and came back. They hold back their keys.
-create index queue_returned on {{schema}}.queue (service) where headers ? 'pgmill-settled';
+-- The rows that wait for a retry or for another replica, and hold back their keys.
+create index queue_held on {{schema}}.queue (service) where headers ?| array['pgmill-error', 'pgmill-awaits'];
 
 -- Dead letters, under ids of their own. The header pgmill-reason says why.
 create table {{schema}}.queue_archive (
@@ -31,14 +32,22 @@ create table {{schema}}.queue_archive (
 
 create index queue_archive_service on {{schema}}.queue_archive (service, msg_id);
 
+-- Each service, as its latest replica described it.
+create table {{schema}}.services (
+    name       text collate "C" primary key,
+    transport  text not null,
+    -- The pgmq queue that it reads, or null for the table above.
+    pgmq_queue text,
+    -- Empty if it keeps no order.
+    key_header text not null,
+    seen_at    timestamptz not null default now()
+);
+
 -- Each running instance of a service renews its row, and deletes it when it stops.
 create table {{schema}}.replicas (
     id         text collate "C" primary key,
     service    text collate "C" not null,
     host       text not null,
-    transport  text not null,
-    -- The pgmq queue that it reads, or null for the table above.
-    pgmq_queue text,
     started_at timestamptz not null default now(),
     seen_at    timestamptz not null default now()
 );
