@@ -18,6 +18,9 @@ func (x *Index) schedule(c *chain, now, due int64) {
 	x.checks.Push(c.check, c)
 }
 
+// LongHeld reports whether a key with picked rows has been found held many times in a row.
+func (x *Index) LongHeld(key int64) bool { return x.chains[key].pause >= maxPause }
+
 // NextCheck returns when Checks will have something to give, or zero.
 func (x *Index) NextCheck() int64 {
 	for x.checks.Len() > 0 {
@@ -94,6 +97,8 @@ func (x *Index) refresh(c *chain, asked []Row, found map[int64]Row, now int64) {
 		switch {
 		case !exists:
 			c.pause = 0
+		case r.Key != c.key: // It was edited, or another row has its id.
+			x.stale = true
 		case r.Due == 0:
 			c.wary = c.wary || e.held
 			kept = append(kept, entry{id: e.id, size: r.Size})

@@ -75,8 +75,8 @@ func New() *Index { return &Index{Depth: 1, chains: map[int64]*chain{}} }
 // Empty reports whether the index knows of no row.
 func (x *Index) Empty() bool { return len(x.chains) == 0 && x.delayed.Len() == 0 && !x.Distant }
 
-// Stale reports whether a key has run out of remembered rows, and only a Reset
-// and a new scan will find its others.
+// Stale reports whether the table has rows that only a Reset and a new scan will
+// find, as when a key has run out of remembered ones.
 func (x *Index) Stale() bool { return x.stale }
 
 // Reset forgets every row that is not in the reader's hands.

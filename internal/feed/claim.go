@@ -2,6 +2,8 @@ package feed
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -18,6 +20,8 @@ const (
 	contention = 10 * time.Second
 )
 
+var errLocked = errors.New("another transaction keeps its row locked")
+
 // claims is what a feed knows of its claims. It is guarded by Feed.mu.
 type claims struct {
 	// About those on their way.
@@ -29,7 +33,7 @@ type claims struct {
 	stride         int   // How many rows to look at then. It grows while that goes on.
 	barren         bool  // None has got a row since the last scan.
 	ahead          int   // About how many scanned rows are yet to be picked.
-	rush           int   // For how many more this feed is in a rush.
+	saturated      int   // For how many more this feed counts as saturated.
 	contendedUntil time.Time
 }
 
@@ -49,14 +53,14 @@ func (f *Feed[T]) room() (rows, bytes int) {
 }
 
 // claim picks rows and sends for them. It does not wait for the result.
-func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
+func (f *Feed[T]) claim(ctx context.Context, known epoch, rows, bytes int) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	asked, c := time.Now(), &f.claims
-	rushing := c.rush > 0
-	// In a rush the other readers step aside. An Atomic feed still needs its leases after a failure.
-	contended := asked.Before(c.contendedUntil) && (!rushing || f.Atomic)
-	picked := f.index.Pick(rows, bytes, contended)
+	req := &request[T]{Feed: f, saturated: c.saturated > 0}
+	// Other readers step aside for a saturated feed. An Atomic one still needs its leases after a failure.
+	req.contended = asked.Before(c.contendedUntil) && (!req.saturated || f.Atomic)
+	picked := f.index.Pick(rows, bytes, req.contended)
 	if len(picked) == 0 {
 		return
 	}
@@ -69,35 +73,68 @@ func (f *Feed[T]) claim(ctx context.Context, table uint32, rows, bytes int) {
 	c.count, c.rows, c.bytes, c.last = c.count+1, c.rows+len(picked), c.bytes+size, accepted
 	f.goroutines.Go(func() {
 		defer close(accepted)
-		jobs, err := f.queryClaim(ctx, picked, table, contended, rushing)
+		err := req.send(ctx, picked)
 		took := time.Since(asked)
 		var missed sighting
-		if err == nil && len(jobs) < len(picked) {
-			missed, err = f.queryLook(ctx, slices.DeleteFunc(slices.Clone(picked), func(row backlog.Row) bool { return jobs[row.ID] != nil }), false)
+		if err == nil && len(req.jobs) < len(picked) {
+			missed, err = f.queryLook(ctx, slices.DeleteFunc(slices.Clone(picked), func(row backlog.Row) bool { return req.jobs[row.ID] != nil }), false)
 		}
-		held := missed.byID()
 		// What the earlier claim missed decides which of these may start.
 		if earlier != nil {
 			<-earlier
 		}
 		f.mu.Lock()
-		defer f.mu.Unlock()
 		c.count, c.rows, c.bytes = c.count-1, c.rows-len(picked), c.bytes-size
-		c.learn(len(picked), len(jobs), f.active == 0 && len(jobs) >= largeRows, asked, err)
-		f.window.claimed(took)
+		c.learn(len(picked), len(req.jobs), f.active == 0 && len(req.jobs) >= largeRows, asked, err)
+		f.window.claimed(took, len(req.jobs), req.together())
 		f.index.Depth, f.index.Distant = f.window.depth, f.index.Distant || missed.distant
-		now := f.clock.now()
-		for _, row := range picked {
-			if j := jobs[row.ID]; j != nil {
-				f.accept(j, row, asked)
-			} else {
-				_, exists := held[row.ID]
-				f.index.Missed(row, !exists && err == nil, now)
-			}
+		if req.status != (status{}) {
+			f.setPaused(req.status.paused)
+			f.outdated = f.outdated || req.status.epoch != known
 		}
+		obstacle := req.receive(picked, missed.byID(), err == nil, asked)
 		f.work.Signal()
+		f.mu.Unlock()
 		kick(f.fetchKick)
+		if obstacle != nil {
+			f.obstacles.Failed(obstacle)
+		}
 	})
+}
+
+func (r *request[T]) together() (n int) {
+	if r.Together == nil {
+		return 0
+	}
+	for _, j := range r.jobs {
+		if j.together {
+			n++
+		}
+	}
+	return n
+}
+
+// receive files each picked row as a job or as missed. If looked is true, the
+// missed rows that are not in found are gone. It returns why some row that is
+// due cannot be claimed, if there is one.
+func (r *request[T]) receive(picked []backlog.Row, found map[int64]backlog.Row, looked bool, asked time.Time) (obstacle error) {
+	now := r.clock.now()
+	for _, row := range picked {
+		if j := r.jobs[row.ID]; j != nil {
+			r.accept(j, row, asked)
+			continue
+		}
+		seen, exists := found[row.ID]
+		cause := r.faults[row.ID]
+		if cause == nil && exists && seen.Due == 0 && !r.paused && r.index.LongHeld(row.Key) {
+			cause = errLocked
+		}
+		if cause != nil && obstacle == nil {
+			obstacle = fmt.Errorf("row %d of %s: %w", row.ID, r.Table.Name, cause)
+		}
+		r.index.Missed(row, looked && !exists, now)
+	}
+	return obstacle
 }
 
 // learn records a claim. awaited says that it was large and the workers had run dry.
@@ -107,33 +144,37 @@ func (c *claims) learn(picked, got int, awaited bool, asked time.Time, err error
 		c.stride = 0
 	}
 	if err != nil {
-		// Whoever has the turn may be stuck.
+		// The next claim does not wait for its turn, in case whoever has that is stuck.
 		c.err, c.contendedUntil = err, asked
 	} else if got < picked {
 		c.contendedUntil = asked.Add(contention)
 	}
 	switch {
 	case c.outrun:
-		c.rush = 0
+		c.saturated = 0
 	case awaited:
-		c.rush = rushMemory
+		c.saturated = saturationMemory
 	default:
-		c.rush = max(c.rush-1, 0)
+		c.saturated = max(c.saturated-1, 0)
 	}
 }
 
-// wary reports whether a rush that is seen now is another feed's.
-func (c *claims) wary() bool { return c.count == 0 && c.rush == 0 }
+// mayYield reports whether this feed holds no lock that marks it as saturated, so
+// that whoever holds one is another feed.
+func (c *claims) mayYield() bool { return c.count == 0 && c.saturated == 0 }
 
 func (f *Feed[T]) accept(j *Job[T], row backlog.Row, asked time.Time) {
 	j.row, j.since = row, asked
+	if earlier := f.jobs[j.ID]; earlier != nil {
+		f.disown(earlier)
+	}
 	f.jobs[j.ID] = j
 	f.active++
 	f.bytes += j.bytes
 	if j.leased {
 		f.leases.Add(j, asked)
 	}
-	if f.stopped || f.index.Broken(row.Key) {
+	if f.stopped || f.paused || f.outdated || f.index.Broken(row.Key) {
 		f.finish(j)
 	} else {
 		f.queue.Push(row.Key, j.ID, j)

@@ -25,6 +25,15 @@
 // # Fencing
 //
 // Each claim raises a counter in the row. Every later statement names the value
-// that it was given, and the table's oid, so a stale worker matches nothing.
-// An Atomic feed may read the counter without raising it.
+// that it was given, so a stale worker matches nothing. An Atomic feed may read
+// the counter without raising it.
+//
+// Ids and counters can go back, so those statements also name when the row was
+// created. And they name when the server started, since a standby that takes
+// over may have the claim but not the handler's commit. Such a row is delivered again.
+//
+// # Trouble
+//
+// A claim or a write that fails because of some rows is made again without
+// them. They hold back their own keys, are reported, and are tried again.
 package feed

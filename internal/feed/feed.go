@@ -2,7 +2,6 @@ package feed
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/pgmill/pgmill/internal/backlog"
 	"github.com/pgmill/pgmill/internal/keyed"
 	"github.com/pgmill/pgmill/internal/lease"
+	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wake"
 )
@@ -31,7 +31,8 @@ type Config[T any] struct {
 	// batch takes. It gets the others one at a time. It is asked once, after Load.
 	Together func(*Job[T]) bool
 	// Settle records the jobs' outcomes in one fenced transaction, and reports
-	// whether every Done job matched its row. After an error it is called again.
+	// whether every Done job matched its row. After an error it is called again,
+	// maybe with only some of them. Its calls never overlap.
 	Settle func(ctx context.Context, jobs []*Job[T]) (matched bool, err error)
 	// Repair, if set, may mend the cause of a failed fetch.
 	Repair func(ctx context.Context, err error)
@@ -83,11 +84,16 @@ type Job[T any] struct {
 	// so may be why it failed.
 	Outage bool
 
-	table  uint32
-	row    backlog.Row
-	bytes  int
-	leased bool
-	ending bool // No longer to be renewed. Guarded by Feed.renewing.
+	// With ID and Claims, these are its fence: Table.Created, and when the server started.
+	created, server int64
+
+	row              backlog.Row
+	bytes            int
+	leased, together bool
+
+	// Guarded by Feed.renewing.
+	ending bool  // No longer to be renewed.
+	until  int64 // Its lease ends no later, by the database's clock.
 
 	// Guarded by Feed.mu.
 	state  state
@@ -120,6 +126,7 @@ type Feed[T any] struct {
 	fetchKick  chan struct{}
 	settleKick chan struct{}
 	drained    chan struct{} // Closed when stopped with nothing in hand.
+	obstacles  retry.Outage  // Reports rows that cannot be claimed.
 	renewing   sync.Mutex    // Held during a renewal.
 
 	mu        sync.Mutex // Guards the fields below.
@@ -136,6 +143,9 @@ type Feed[T any] struct {
 	starved   bool // The fetcher has room but nothing to claim.
 	fetching  bool
 	stopped   bool
+	outdated  bool // The index is to be built again.
+	paused    bool
+	pauseSeen time.Time
 }
 
 // New returns a feed that has not started.
@@ -144,154 +154,11 @@ func New[T any](c Config[T]) *Feed[T] {
 		Config: c, sql: prepare(c.Table), index: backlog.New(), jobs: map[int64]*Job[T]{},
 		stopping: make(chan struct{}), drained: make(chan struct{}),
 		fetchKick: make(chan struct{}, 1), settleKick: make(chan struct{}, 1),
-		window: window{workers: c.Workers, maxRows: c.MaxRows, horizon: c.Horizon, depth: 1},
+		window:    window{workers: c.Workers, maxRows: c.MaxRows, horizon: c.Horizon, singles: 1, depth: 1},
+		obstacles: retry.Outage{Logger: c.Logger, What: "claim a message"},
 	}
 	f.work.L = &f.mu
 	f.life, f.kill = context.WithCancel(context.Background())
 	f.leases = lease.Keeper[*Job[T]]{Duration: c.Lease, Renew: f.renew, Lost: f.lost, Logger: c.Logger}
 	return f
-}
-
-// take waits for work and appends up to limit jobs to dst, or none when the feed
-// has ended. cancel interrupts the work on them.
-func (f *Feed[T]) take(dst []*Job[T], limit int, cancel context.CancelCauseFunc) []*Job[T] {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for {
-		if taken := f.queue.Take(dst, min(limit, f.window.depth)); len(taken) > len(dst) {
-			slices.SortFunc(taken, byID)
-			if f.start(taken[len(dst):], cancel) {
-				if f.idle > 0 && f.queue.Ready() {
-					f.work.Signal()
-				}
-				return taken
-			}
-			continue
-		}
-		if f.stopped || !f.fetching && f.queue.Len() == 0 {
-			f.work.Broadcast()
-			return dst
-		}
-		f.idle++
-		f.kickFetcher()
-		f.work.Wait()
-		f.idle--
-	}
-}
-
-// start hands the jobs back instead if a lease ran out while the process was paused.
-func (f *Feed[T]) start(jobs []*Job[T], cancel context.CancelCauseFunc) bool {
-	now, valid := time.Now(), true
-	for _, j := range jobs {
-		valid = valid && (!j.leased || now.Sub(j.since) < f.Lease/2 || f.leases.Valid(j))
-		j.state, j.since, j.cancel = running, now, cancel
-	}
-	if !valid {
-		f.finishRunning(jobs)
-	}
-	return valid
-}
-
-// done ends the jobs of one take, each with the Outcome that the worker set.
-func (f *Feed[T]) done(jobs []*Job[T]) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.window.worked(len(jobs), time.Since(jobs[0].since))
-	f.finishRunning(jobs)
-	if f.idle > 0 && f.queue.Ready() {
-		f.work.Signal()
-	}
-	f.kickFetcher()
-}
-
-func (f *Feed[T]) finishRunning(jobs []*Job[T]) {
-	for _, j := range jobs {
-		f.finish(j)
-		if j.Outcome < Done {
-			f.handBack(j.row.Key)
-		}
-		f.queue.Done(j.row.Key)
-	}
-}
-
-func (f *Feed[T]) finish(j *Job[T]) {
-	j.state, j.cancel = finished, nil
-	f.active--
-	f.bytes -= j.bytes
-	if j.Outcome < Done {
-		f.index.Break(j.row.Key)
-		if !j.leased {
-			f.claims.contendedUntil = time.Now().Add(contention)
-		}
-	}
-	f.index.Finished(j.row.Key, f.clock.now())
-	if f.unsettled = append(f.unsettled, j); len(f.unsettled) == 1 || f.settleNow(j) {
-		kick(f.settleKick)
-	}
-}
-
-// handBack gives up the jobs of a key that have not started.
-func (f *Feed[T]) handBack(key int64) {
-	f.index.Break(key)
-	for _, j := range f.queue.Drop(key) {
-		f.finish(j)
-	}
-	if !f.fetching && f.queue.Len() == 0 {
-		f.work.Broadcast()
-	}
-}
-
-// handBackSince gives up the waiting jobs claimed before a time, and reports if there were any.
-func (f *Feed[T]) handBackSince(cutoff time.Time) (some bool) {
-	for _, j := range f.jobs {
-		if j.state == waiting && j.since.Before(cutoff) {
-			f.handBack(j.row.Key)
-			some = true
-		}
-	}
-	return some
-}
-
-func (f *Feed[T]) lost(j *Job[T]) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.jobs[j.ID] == j {
-		f.interrupt(j, lease.ErrLost)
-	}
-}
-
-func (f *Feed[T]) interrupt(j *Job[T], cause error) {
-	f.handBack(j.row.Key)
-	if j.cancel != nil {
-		j.cancel(cause)
-	}
-}
-
-// stop ends fetching and hands back the jobs that have not started.
-func (f *Feed[T]) stop() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if !f.stopped {
-		f.stopped = true
-		close(f.stopping)
-		f.handBackSince(never)
-		f.work.Broadcast()
-		kick(f.settleKick)
-	}
-}
-
-// abort cancels the running jobs.
-func (f *Feed[T]) abort(cause error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for _, j := range f.jobs {
-		f.interrupt(j, cause)
-	}
-}
-
-func kick(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

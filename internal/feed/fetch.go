@@ -2,7 +2,6 @@ package feed
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/pgmill/pgmill/internal/backlog"
@@ -23,8 +22,9 @@ const (
 type fetcher[T any] struct {
 	*Feed[T]
 	scanner
+	status              status // At the last scan.
 	checked, checkAfter time.Time
-	inTheWay            bool      // Of another feed's rush.
+	inTheWay            bool      // Of a saturated feed.
 	reviewAt            time.Time // When to look for jobs that have waited too long.
 }
 
@@ -62,6 +62,9 @@ func (r *fetcher[T]) run(waker Waker) {
 			return
 		case <-signals:
 			r.woken(waker.Hints())
+			if w, ok := waker.(*wake.Watcher); ok && w.Changed() {
+				r.startOver(true)
+			}
 		case <-kicks:
 		case <-timer.C:
 		}
@@ -71,57 +74,80 @@ func (r *fetcher[T]) run(waker Waker) {
 // step does the one most useful thing, and returns when to be called again.
 func (r *fetcher[T]) step(ctx context.Context, waker Waker) (time.Time, error) {
 	now := time.Now()
-	r.mu.Lock()
-	r.review(now)
-	r.index.Ripen(r.clock.now())
-	room, bytes := r.room()
-	window := r.window.rows()
-	ready, empty, stale, claims := r.index.Ready(), r.index.Empty(), r.index.Stale(), r.claims
-	checkAt, dueAt := r.clock.local(r.index.NextCheck()), r.clock.local(r.index.NextDue())
-	r.starved = room > 0 && !ready
-	r.mu.Unlock()
-
-	checkAt = latest(checkAt, r.checkAfter)
-	scanAt := latest(r.scanAt, r.scanAfter)
-	if ready || r.behind {
-		checkAt = latest(checkAt, r.checked.Add(busyCheckEvery))
-	}
+	o := r.outlook(now)
+	due := func(at time.Time) bool { return !now.Before(at) }
 	switch {
-	case claims.err != nil:
+	case o.claimFailed:
 		return now, r.claimError()
+	case due(o.pauseCheckAt):
+		return now, r.checkPause(ctx)
+	case o.paused:
+		return o.pauseCheckAt, nil
+	case r.DB.FailedSince(r.began):
+		r.startOver(false)
 	case r.inTheWay:
 		r.inTheWay = false
 		return now, r.yield(ctx)
-	case room == 0 && r.behind && claims.count > 0 && claims.ahead < window:
-		// The time is free, and the next claim need not wait for it.
+	case o.scanAhead:
 		return now, r.scan(ctx)
-	case room == 0:
-		return r.reviewAt, nil
-	case stale || !now.Before(r.resetAt()) && (!empty || !now.Before(scanAt)):
+	case o.rows == 0:
+		return earliest(r.reviewAt, o.pauseCheckAt), nil
+	case due(o.startOverAt):
 		r.startOver(true)
-		return now, nil
-	case !now.Before(checkAt):
+	case due(o.checkAt):
 		return now, r.check(ctx)
-	case ready && claims.outrun:
+	case o.ready && o.outrun:
 		return now, r.catchUp(ctx)
-	case ready:
-		r.claim(ctx, r.table, room, bytes)
-		return now, nil
-	case !now.Before(scanAt):
+	case o.ready:
+		r.claim(ctx, r.status.epoch, o.rows, o.bytes)
+	case due(o.scanAt):
 		return now, r.scan(ctx)
+	default:
+		if r.scanAt.Sub(now) > wake.PollEvery {
+			waker.Arm(wake.Position{After: r.cursor.High, Outdated: r.status.outdatedSQL(r.Table), Empty: o.empty})
+		}
+		return earliest(o.checkAt, o.scanAt, o.ripeAt, o.startOverAt, o.pauseCheckAt, r.reviewAt), nil
 	}
-	if r.scanAt.Sub(now) > wake.PollEvery {
-		waker.Arm(wake.Position{After: r.cursor.High, Table: r.table, Empty: empty})
-	}
-	next := earliest(checkAt, scanAt, dueAt, r.reviewAt)
-	if !empty {
-		next = earliest(next, r.resetAt())
-	}
-	return next, nil
+	return now, nil
 }
 
-func earliest(times ...time.Time) time.Time { return slices.MinFunc(times, time.Time.Compare) }
-func latest(times ...time.Time) time.Time   { return slices.MaxFunc(times, time.Time.Compare) }
+// outlook is what a step decides by.
+type outlook struct {
+	rows, bytes  int  // How much there is room to claim.
+	ready, empty bool // The index has rows to claim, or none at all.
+	paused       bool
+	claimFailed  bool
+	outrun       bool // Another reader had most of what the last claim asked for.
+	// scanAhead says that a scan now, while claims are on their way, saves the next one a wait.
+	scanAhead bool
+
+	checkAt, scanAt, startOverAt, pauseCheckAt time.Time
+	ripeAt                                     time.Time // When the first delayed row is due.
+}
+
+func (r *fetcher[T]) outlook(now time.Time) outlook {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.review(now)
+	r.index.Ripen(r.clock.now())
+	o := outlook{
+		ready: r.index.Ready(), empty: r.index.Empty(), paused: r.paused, claimFailed: r.claims.err != nil, outrun: r.claims.outrun,
+		checkAt: latest(r.clock.local(r.index.NextCheck()), r.checkAfter), scanAt: latest(r.scanAt, r.scanAfter),
+		startOverAt: r.resetAt(), pauseCheckAt: r.nextPauseCheck(), ripeAt: r.clock.local(r.index.NextDue()),
+	}
+	o.rows, o.bytes = r.room()
+	r.starved = o.rows > 0 && !o.ready
+	o.scanAhead = o.rows == 0 && r.behind && r.claims.count > 0 && r.claims.ahead < r.window.rows()
+	if o.ready || r.behind {
+		o.checkAt = latest(o.checkAt, r.checked.Add(busyCheckEvery))
+	}
+	if r.outdated || r.index.Stale() {
+		o.startOverAt = now
+	} else if o.empty { // An idle feed asks nothing until it is woken.
+		o.startOverAt = latest(o.startOverAt, o.scanAt)
+	}
+	return o
+}
 
 func (r *fetcher[T]) once(ctx context.Context) error {
 	for {
@@ -129,15 +155,15 @@ func (r *fetcher[T]) once(ctx context.Context) error {
 			return err
 		}
 		for ready := true; ready; {
-			r.claim(ctx, r.table, r.MaxRows, r.MaxBytes)
+			r.claim(ctx, r.status.epoch, r.MaxRows, r.MaxBytes)
 			if err := r.claimError(); err != nil {
 				return err
 			}
 			r.mu.Lock()
-			got := r.active > 0
+			over := r.active > 0 || r.paused
 			ready = r.index.Ready() && !r.stopped
 			r.mu.Unlock()
-			if got {
+			if over {
 				return nil
 			}
 		}
@@ -157,8 +183,13 @@ func (r *fetcher[T]) review(now time.Time) {
 		r.reviewAt = now.Add(patience)
 	case now.After(r.reviewAt):
 		r.reviewAt = now.Add(patience / 2)
-		if r.handBackSince(now.Add(-patience)) {
-			r.window.depth, r.index.Depth = 1, 1
+		overdue := func(j *Job[T]) bool {
+			// No other replica could run the next batch of a key that is running here.
+			return now.Sub(j.since) > patience && (!j.together || !r.queue.Running(j.row.Key))
+		}
+		if r.handBackWaiting(overdue) {
+			r.window.resize(1)
+			r.index.Depth = r.window.depth
 		}
 	}
 }
@@ -185,15 +216,15 @@ func (r *fetcher[T]) catchUp(ctx context.Context) error {
 
 func (r *fetcher[T]) look(ctx context.Context, choose func() []backlog.Row) error {
 	r.mu.Lock()
-	asked, wary := choose(), r.claims.wary()
+	asked, mayYield := choose(), r.claims.mayYield()
 	r.mu.Unlock()
-	s, err := r.queryLook(ctx, asked, wary)
+	s, err := r.queryLook(ctx, asked, mayYield)
 	if err == nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.index.Checked(asked, s.byID(), r.clock.now())
 		r.index.Distant = r.index.Distant || s.distant
-		r.inTheWay = s.rushing && len(s.rows) < len(asked)
+		r.inTheWay = s.saturated && len(s.rows) < len(asked)
 	}
 	return err
 }

@@ -47,7 +47,7 @@ type Group[T any] []*Job[T]
 func Groups[T any](jobs []*Job[T]) (groups []Group[T]) {
 	var alike []Group[T]
 	for _, j := range jobs {
-		i := slices.IndexFunc(alike, func(g Group[T]) bool { return g[0].Claims == j.Claims && g[0].table == j.table })
+		i := slices.IndexFunc(alike, func(g Group[T]) bool { return g[0].Claims == j.Claims && g[0].server == j.server })
 		if i < 0 {
 			i, alike = len(alike), append(alike, nil)
 		}
@@ -64,7 +64,11 @@ func byID[T any](a, b *Job[T]) int { return cmp.Compare(a.ID, b.ID) }
 
 // Queue queues a statement that takes the arguments of Table.Fence, followed by more.
 func (g Group[T]) Queue(b *pgx.Batch, query string, more ...any) *pgx.QueuedQuery {
-	return queueByID(b, query, IDs(g), append([]any{g[0].Claims, int64(g[0].table)}, more...)...)
+	times := append(make([]int64, 0, 1+len(g)), g[0].server)
+	for _, j := range g {
+		times = append(times, j.created)
+	}
+	return queueByID(b, query, IDs(g), append([]any{g[0].Claims, times}, more...)...)
 }
 
 // IDs returns the ids of jobs.

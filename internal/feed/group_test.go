@@ -16,10 +16,10 @@ func scattered(random *rand.Rand) (jobs []*Job[struct{}]) {
 	id := random.Int64N(1 << 40)
 	for range random.IntN(8) {
 		length := []int{1, 2, minRange - 1, minRange, minRange + 1, 3 * minRange}[random.IntN(6)]
-		claims, table := random.Int32N(2), random.Uint32N(8)/7
+		claims, server := random.Int32N(2), random.Int64N(8)/7
 		for range length {
 			id++
-			jobs = append(jobs, &Job[struct{}]{ID: id, Claims: claims, table: table})
+			jobs = append(jobs, &Job[struct{}]{ID: id, Claims: claims, server: server, created: -id})
 		}
 		id += random.Int64N(3)
 	}
@@ -45,9 +45,9 @@ func TestStatementsAddressEachJobOnceUnderItsFenceAndNoOtherRow(t *testing.T) {
 	fence := Table{Name: "t", ID: "id", Claims: "claims"}.Fence()
 	for range 1000 {
 		jobs := scattered(random)
-		var want, got [][3]any
+		var want, got [][4]any
 		for _, j := range slices.SortedFunc(slices.Values(jobs), byID) {
-			want = append(want, [3]any{j.ID, j.Claims, int64(j.table)})
+			want = append(want, [4]any{j.ID, j.Claims, j.server, j.created})
 		}
 		for _, g := range Groups(jobs) {
 			q := g.Queue(&pgx.Batch{}, fence)
@@ -55,11 +55,12 @@ func TestStatementsAddressEachJobOnceUnderItsFenceAndNoOtherRow(t *testing.T) {
 			if asRange {
 				ranges++
 			}
-			for _, id := range ids {
-				got = append(got, [3]any{id, q.Arguments[1], q.Arguments[2]})
+			times, _ := q.Arguments[2].([]int64)
+			for i, id := range ids {
+				got = append(got, [4]any{id, q.Arguments[1], times[0], times[1+i]})
 			}
 		}
-		slices.SortFunc(got, func(a, b [3]any) int { return int(a[0].(int64) - b[0].(int64)) })
+		slices.SortFunc(got, func(a, b [4]any) int { return int(a[0].(int64) - b[0].(int64)) })
 		require.Equal(t, want, got)
 	}
 	require.Positive(t, ranges)

@@ -48,7 +48,7 @@ func (w *Work[T]) Interrupted() bool {
 // Run passes up to batch jobs at a time to work, on Workers goroutines, until ctx
 // ends. Then it hands back what has not started, and gives the rest CloseTimeout.
 func (f *Feed[T]) Run(ctx context.Context, waker Waker, batch int, work func(*Work[T])) {
-	f.begin()
+	f.begin(batch)
 	f.goroutines.Go(func() {
 		defer f.fetched()
 		newFetcher(f).run(waker)
@@ -60,15 +60,16 @@ func (f *Feed[T]) Run(ctx context.Context, waker Waker, batch int, work func(*Wo
 
 // Once is Run for the rows of one claim. It does not wait for any.
 func (f *Feed[T]) Once(ctx context.Context, batch int, work func(*Work[T])) error {
-	f.window.depth, f.index.Depth = f.MaxRows, f.MaxRows
-	f.begin()
+	f.window.resize(f.MaxRows)
+	f.index.Depth = f.MaxRows
+	f.begin(batch)
 	err := newFetcher(f).once(ctx)
 	f.fetched()
 	return errors.Join(err, f.serve(ctx, batch, work))
 }
 
-func (f *Feed[T]) begin() {
-	f.fetching = true
+func (f *Feed[T]) begin(batch int) {
+	f.fetching, f.window.batch = true, batch
 	f.goroutines.Go(func() { f.leases.Run(f.life) })
 	f.goroutines.Go(f.settleLoop)
 }

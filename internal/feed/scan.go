@@ -2,11 +2,9 @@ package feed
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/pgmill/pgmill/internal/backlog"
-	"github.com/pgmill/pgmill/internal/lease"
 	"github.com/pgmill/pgmill/internal/wake"
 )
 
@@ -30,12 +28,9 @@ const (
 	slowScan = 5 * time.Millisecond
 )
 
-var errReplaced = errors.New("the table was replaced, and handlers of its old rows are still running")
-
 // scanner is the fetcher's place in the table, and its plan for the next scan.
 type scanner struct {
 	cursor backlog.Cursor
-	table  uint32
 	behind bool // The last scan stopped short of the table's end.
 
 	scanAt, scanAfter time.Time
@@ -56,8 +51,9 @@ func (r *fetcher[T]) startOver(trusted bool) {
 	r.awaitClaims()
 	r.mu.Lock()
 	r.index.Reset()
+	r.outdated = false
 	r.mu.Unlock()
-	fresh := scanner{table: r.table, behind: true, began: time.Now()}
+	fresh := scanner{behind: true, began: time.Now()}
 	if trusted {
 		fresh.wasHigh, fresh.followUp = max(r.cursor.High, r.wasHigh), r.followUp
 	}
@@ -74,33 +70,34 @@ func (s *scanner) woken(hinted bool) {
 	}
 }
 
+// scan reads on from the cursor, and adds what it finds to the index.
 func (r *fetcher[T]) scan(ctx context.Context) error {
 	began := time.Now()
-	var rows []backlog.Row
-	var now int64
 	r.mu.Lock()
 	limit, roundTrip := min(max(2*r.window.rows(), minScanRows), maxScanRows), r.window.roundTrip
 	if r.claims.barren && r.claims.count == 0 && r.behind {
 		limit = maxScanRows
 	}
 	r.claims.barren = true
-	wary, rushing, distant := r.claims.wary(), false, false
+	mayYield := r.claims.mayYield()
 	r.mu.Unlock()
+
+	var found sighting
 	for again := true; again; {
-		high := r.cursor.High
-		s, err := r.queryScan(ctx, &r.cursor, limit, r.behind, wary)
+		fromStart := r.cursor.High == 0
+		s, status, err := r.queryScan(ctx, limit, mayYield)
 		if err != nil {
 			return err
 		}
-		if s.table != r.table {
-			if err := r.replace(s.table); err != nil || high != 0 {
+		if status.epoch != r.status.epoch || status.drawn < r.status.drawn {
+			if err := r.enter(ctx, status); err != nil || !fromStart {
 				return err
 			}
 		}
 		again = r.cursor.Advance(s.ids, s.writers)
-		r.behind = len(s.ids) >= limit
-		rows, now, rushing = append(rows, s.rows...), s.now, s.rushing
-		distant = distant || s.distant
+		r.status, r.behind = status, len(s.ids) >= limit
+		s.rows, s.distant = append(found.rows, s.rows...), found.distant || s.distant
+		found = s
 	}
 	if !r.caughtUp {
 		r.cost += time.Since(began)
@@ -108,41 +105,47 @@ func (r *fetcher[T]) scan(ctx context.Context) error {
 			r.cursor.Skip(r.wasHigh)
 		}
 	}
+	if err := r.verify(ctx, r.inHand(found.rows), false); err != nil {
+		return err
+	}
+	r.add(found, began)
+	r.plan(len(found.rows), roundTrip)
+	return nil
+}
 
+// inHand returns the jobs that have the ids of rows.
+func (r *fetcher[T]) inHand(rows []backlog.Row) (jobs []*Job[T]) {
 	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, row := range rows {
+		if j := r.jobs[row.ID]; j != nil {
+			jobs = append(jobs, j)
+		}
+	}
+	return jobs
+}
+
+// add puts the rows of a scan in the index.
+func (r *fetcher[T]) add(s sighting, began time.Time) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.setPaused(r.status.paused)
 	if !r.index.Ready() {
 		r.claims.ahead = 0
 	}
-	r.index.High, r.claims.ahead = r.cursor.High, r.claims.ahead+len(rows)
-	r.index.Distant = r.index.Distant || distant
-	for _, row := range rows {
+	r.index.High, r.claims.ahead = r.cursor.High, r.claims.ahead+len(s.rows)
+	r.index.Distant = r.index.Distant || s.distant
+	for _, row := range s.rows {
 		if r.jobs[row.ID] != nil {
 			continue
 		}
-		r.index.Add(row, now)
+		r.index.Add(row, s.now)
+		// A new row that is leased already shows that there is another reader.
 		if row.Due != 0 && row.Holds && r.caughtUp && r.began.Before(began.Add(-time.Second)) {
 			r.claims.contendedUntil = began.Add(contention)
 		}
 	}
-	r.inTheWay = rushing && !r.index.Ready()
-	r.mu.Unlock()
-	r.plan(len(rows), roundTrip)
-	return nil
-}
-
-// replace moves to a table that was dropped and made again, whose ids start over.
-func (r *fetcher[T]) replace(table uint32) error {
-	r.awaitClaims()
-	r.abort(lease.ErrLost)
-	r.mu.Lock()
-	busy := len(r.jobs) > 0
-	r.mu.Unlock()
-	if busy {
-		return errReplaced
-	}
-	r.table = table
-	r.startOver(false)
-	return nil
+	r.inTheWay = s.saturated && !r.index.Ready()
 }
 
 func (s *scanner) plan(found int, roundTrip time.Duration) {

@@ -1,7 +1,6 @@
 package feed
 
 import (
-	"strings"
 	"time"
 
 	"github.com/pgmill/pgmill/internal/failure"
@@ -28,7 +27,7 @@ func Check(concurrency int, lease time.Duration, keyHeader string) error {
 
 // KeyIn returns the Table.Key that reads a header from a jsonb column "headers".
 func KeyIn(header string) string {
-	return `headers->>E'` + strings.NewReplacer(`\`, `\\`, `'`, `''`).Replace(header) + `'`
+	return `headers->>` + quote(header)
 }
 
 // SizeOf estimates the text of a jsonb column without unpacking it, and errs high.

@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 	"time"
@@ -20,7 +21,8 @@ type Table struct {
 	Holds string
 	// Claims is the integer that Claim raises.
 	Claims string
-	// Created is when the row was written, which never changes.
+	// Created is when the row was written, which never changes. It tells a row
+	// from an earlier one that had its id.
 	Created string
 	// Paused, if set, is a condition under which nothing is claimed. It names no column.
 	Paused string
@@ -31,14 +33,38 @@ type Table struct {
 	// Columns are returned by a claim.
 	Columns string
 	// Shared says that other feeds lock the same rows, briefly and in order of
-	// id. A claim then waits for a locked row. Otherwise it skips it, since the
+	// id. A claim then waits a little for a locked row. Otherwise it skips it, since the
 	// lock may be anyone's.
 	Shared bool
 }
 
 // Fence is the condition that matches the rows of a Group, as $1, $2 and $3.
-func (t Table) Fence() string {
-	return t.expand(`{{id}} = any($1::bigint[]) and {{claims}} = $2::int and {{oid}} = $3::bigint`)
+func (t Table) Fence() string { return t.expand(fenceSQL) }
+
+type statements struct {
+	scan, look, status, created, locked               string
+	read, claim, claimUnlocked, claimAlone, claimKeys string
+	renew, endLease                                   string
+	// identity is the same for feeds that compete for the same rows.
+	identity string
+}
+
+func prepare(t Table) statements {
+	return statements{
+		scan: t.expand(scanSQL), look: t.expand(lookSQL), status: t.expand(statusSQL), created: t.expand(createdSQL), locked: t.expand(lockedSQL),
+		read: t.expand(readSQL), claim: t.expand(claimSQL), claimUnlocked: t.expand(claimUnlockedSQL),
+		claimAlone: t.expand(claimAloneSQL), claimKeys: t.expand(claimKeysSQL),
+		renew: t.expand(renewSQL), endLease: t.expand(endLeaseSQL), identity: t.Name + " " + t.Pending,
+	}
+}
+
+func quote(text string) string {
+	return `E'` + strings.NewReplacer(`\`, `\\`, `'`, `''`).Replace(text) + `'`
+}
+
+// micros returns a time in microseconds. Any value will do, infinity included.
+func micros(at string) string {
+	return `(least(greatest(date_part('epoch', ` + at + `), 0), 1e12) * 1e6)::bigint`
 }
 
 func (t Table) expand(query string) string {
@@ -49,89 +75,18 @@ func (t Table) expand(query string) string {
 	lease := func(set, param string) string {
 		return strings.ReplaceAll(set, "{{until}}", `(select clock_timestamp() + `+param+`::bigint * interval '1 microsecond')`)
 	}
+	paused := "(" + cmp.Or(t.Paused, "false") + ")"
 	// One pass, so that nothing inside a field is taken for a placeholder.
 	return strings.NewReplacer(
 		"{{table}}", t.Name, "{{id}}", t.ID, "{{pending}}", "("+t.Pending+")", "{{due}}", "("+t.Due+")",
 		// "is true" keeps the planner off an index on the due time.
-		"{{free}}", "(("+t.Pending+") and ("+t.Due+") <= (select clock_timestamp())) is true",
+		"{{free}}", "(("+t.Pending+") and ("+t.Due+") <= (select clock_timestamp())) is true and not "+paused,
+		"{{paused}}", paused, "{{created}}", micros(t.Created), "{{due micros}}", micros(t.Due), "{{now}}", micros("clock_timestamp()"),
 		"{{holds}}", "("+t.Holds+")", "{{claims}}", "("+t.Claims+")", "{{size}}", "("+t.Size+")",
 		"{{far}}", fmt.Sprintf(`interval '%d seconds'`, farAhead/time.Second),
 		"{{columns}}", t.Columns, "{{lock}}", lock, "{{claim}}", lease(t.Claim, "$2"), "{{extend}}", lease(t.Extend, "$4"),
-		"{{oid}}", `'`+strings.ReplaceAll(t.Name, "'", "''")+`'::regclass::oid::bigint`,
+		"{{oid}}", quote(t.Name)+`::regclass::oid`,
+		"{{sequence}}", `pg_get_serial_sequence(`+quote(t.Name)+`, `+quote(strings.Trim(t.ID, `"`))+`)::regclass`,
 		"{{key}}", `coalesce(hashtextextended(nullif(`+t.Key+`, ''), 0) | (1::bigint << 63), `+t.ID+`)`,
 	).Replace(query)
-}
-
-// The clock is read once, and after the snapshot is taken. So a row that was due
-// when written is due here, and rows that are due together ripen together.
-const (
-	withClock = `with clock as materialized (select clock_timestamp() as now) `
-
-	// wanted is false for a row that is not pending, and null for one delayed beyond
-	// farAhead. Those give only their ids, so that they leave no gap.
-	rowState = `*, case when {{pending}} is not true then false
-		when {{holds}} or {{due}} < (select now + {{far}} from clock) then true end as wanted from {{table}}`
-
-	rowArrays = `select {{oid}}, (select (date_part('epoch', now) * 1e6)::bigint from clock),
-		array_agg({{id}}) filter (where wanted is not true), coalesce(bool_or(wanted is null), false),
-		array_agg({{id}}) filter (where wanted), array_agg({{key}}) filter (where wanted),
-		array_agg(case when {{due}} > (select now from clock)
-			then (date_part('epoch', least({{due}}, (select now from clock) + interval '1 day')) * 1e6)::bigint
-			else 0 end) filter (where wanted),
-		array_agg({{holds}}) filter (where wanted), array_agg(least({{size}}, 2147483647)::int) filter (where wanted)`
-)
-
-// An insert takes its RowExclusiveLock before it draws an id, and keeps it until
-// after its rows become visible. So pg_locks lists everyone who could fill a gap.
-const scanSQL = withClock + rowArrays + `,
-	case when $5::bool then array(
-		select virtualtransaction from pg_catalog.pg_locks
-		where relation::bigint = {{oid}} and mode = 'RowExclusiveLock'
-			and database = (select oid from pg_catalog.pg_database where datname = current_database())
-		order by 1) end
-	from (
-		(select ` + rowState + ` where {{id}} > $1::bigint order by {{id}} limit $2::int)
-		union all
-		select found.* from unnest($3::bigint[], $4::bigint[]) as gap (first_id, last_id),
-			lateral (select ` + rowState + ` where {{id}} between gap.first_id and gap.last_id offset 0) as found
-	) as state`
-
-const lookSQL = withClock + rowArrays + `, null::text[]
-	from (select ` + rowState + ` where {{id}} = any($1::bigint[]) offset 0) as state`
-
-const (
-	claimHead = `update {{table}} set {{claim}}
-		where {{oid}} = $3::bigint and {{id}} = any(array(
-			select {{id}} from {{table}}
-			where {{id}} = any($1::bigint[]) and {{free}} `
-	claimTail = ` {{lock}}))
-		returning {{id}}, {{claims}}, {{columns}}`
-
-	claimSQL = claimHead + claimTail
-
-	// Locking before updating costs a sixth more. A feed that has met no other
-	// reader does without, and gives up at the first row that turns out locked.
-	claimAloneSQL = `update {{table}} set {{claim}}
-		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{free}}
-		returning {{id}}, {{claims}}, {{columns}}`
-
-	// For an Atomic feed. The lease is named so that all claims take the same arguments.
-	readSQL = `select {{id}}, {{claims}}, {{columns}} from {{table}}
-		where {{oid}} = $3::bigint and {{id}} = any($1::bigint[]) and {{free}} and $2::bigint > 0`
-
-	// Among competing feeds, a claim waits its turn and leaves alone the keys
-	// that another has begun. Neither is needed for safety: they save claiming
-	// rows only to hand them back.
-	turnSQL      = `select pg_advisory_xact_lock(hashtext('pgmill.claim'), hashtext($1::text))`
-	claimKeysSQL = claimHead + `and {{key}} not in (
-		select {{key}} from {{table}} where {{id}} = any($1::bigint[]) and {{pending}} and {{due}} > (select clock_timestamp()))` + claimTail
-)
-
-// A row that is locked is most likely being settled. It is neither renewed nor lost.
-func renewSQL(t Table) string {
-	return t.expand(`with renewed as (
-		update {{table}} set {{extend}}
-		where {{id}} = any(array(select {{id}} from {{table}} where `) + t.Fence() + t.expand(` and {{pending}} for update skip locked))
-		returning {{id}})
-		select array(select {{id}} from renewed), array(select {{id}} from {{table}} where `) + t.Fence() + `)`
 }

@@ -2,7 +2,14 @@
 // key runs in order.
 package keyed
 
-import "github.com/pgmill/pgmill/internal/minheap"
+import (
+	"slices"
+
+	"github.com/pgmill/pgmill/internal/minheap"
+)
+
+// maxPassed bounds the keys that Take passes over while it fills a batch.
+const maxPassed = 256
 
 // Queue holds work that waits for a worker. It does no locking of its own. The
 // zero Queue is empty.
@@ -56,10 +63,26 @@ func (q *Queue[K, T]) Push(key K, rank int64, work T) {
 // Take appends up to limit pieces of work for one worker, who does them in
 // order and calls Done for each. Until then their keys go to nobody else, so it
 // takes as few keys as it can.
-func (q *Queue[K, T]) Take(dst []T, limit int) []T {
-	for limit > 0 && q.Ready() {
+func (q *Queue[K, T]) Take(dst []T, limit int) []T { return q.TakeTogether(dst, limit, nil) }
+
+// TakeTogether is Take, except that work for which together reports false goes alone.
+func (q *Queue[K, T]) TakeTogether(dst []T, limit int, together func(T) bool) []T {
+	var passed []*lane[T]
+	for first := len(dst); limit > 0 && len(passed) < maxPassed && q.Ready(); {
 		_, l := q.ready.Pop()
 		n := min(limit, len(l.waiting))
+		if together != nil {
+			if single := slices.IndexFunc(l.waiting[:n], func(r ranked[T]) bool { return !together(r.work) }); single >= 0 {
+				n = single
+			}
+		}
+		if n == 0 && len(dst) > first {
+			passed = append(passed, l)
+			continue
+		}
+		if n == 0 {
+			n, limit = 1, 1
+		}
 		for _, r := range l.waiting[:n] {
 			dst = append(dst, r.work)
 		}
@@ -68,7 +91,16 @@ func (q *Queue[K, T]) Take(dst []T, limit int) []T {
 		q.size -= n
 		limit -= n
 	}
+	for _, l := range passed {
+		q.ready.Push(l.waiting[0].rank, l)
+	}
 	return dst
+}
+
+// Running reports whether some of a key's work has been taken and has not ended.
+func (q *Queue[K, T]) Running(key K) bool {
+	l := q.lanes[key]
+	return l != nil && l.running > 0
 }
 
 // Done reports that one piece of a key's taken work has ended.

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/txctx"
@@ -23,6 +24,9 @@ const (
 	// a woken reader keeps looking for that long.
 	NotifyEvery = 20 * time.Millisecond
 
+	// changedPrefix marks a hint about rows that readers have already seen.
+	changedPrefix = "changed "
+
 	notifyTimeout = 2 * time.Second
 )
 
@@ -33,7 +37,14 @@ var local = struct {
 }{watchers: map[string][]*Watcher{}}
 
 func address(pool *pgxpool.Pool, table string) string {
-	c := pool.Config().ConnConfig
+	config := pool.Config().ConnConfig
+	c := &config.Config
+	// A pool from pgxpool.New2 keeps only its connection string.
+	if config.Connect2Options != nil {
+		if parsed, err := pgconn.ParseConfig(config.ConnString()); err == nil {
+			c = parsed
+		}
+	}
 	return fmt.Sprintf("%s:%d/%s/%s", c.Host, c.Port, c.Database, table)
 }
 
@@ -68,12 +79,31 @@ func (h *Hinter) due() bool {
 // Committed wakes the readers in every process.
 func (h *Hinter) Committed(ctx context.Context, exec txctx.Exec) {
 	h.Local()
-	if h.due() && exec != nil {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), notifyTimeout)
-		defer cancel()
-		// Polling makes up for a hint that fails.
-		_ = exec(ctx, notifySQL, h.table)
+	if h.due() {
+		notify(ctx, exec, h.table)
 	}
+}
+
+// Changed tells the readers in every process that waiting rows were changed or
+// deleted, and that this is committed. They read the table again from its start.
+func (h *Hinter) Changed(ctx context.Context, exec txctx.Exec) {
+	local.RLock()
+	for _, w := range local.watchers[h.address] {
+		w.changed.Store(true)
+		w.signal()
+	}
+	local.RUnlock()
+	notify(ctx, exec, changedPrefix+h.table)
+}
+
+func notify(ctx context.Context, exec txctx.Exec, hint string) {
+	if exec == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), notifyTimeout)
+	defer cancel()
+	// Polling makes up for a hint that fails.
+	_ = exec(ctx, notifySQL, hint)
 }
 
 // AfterCommit wakes the readers once tx commits. If pgmill will not see that
