@@ -43,15 +43,9 @@ func IsPermanent(err error) bool { return failure.IsPermanent(err) }
 // failure still uses an attempt. RetryAfter(nil, d) is nil.
 func RetryAfter(err error, d time.Duration) error { return failure.RetryAfter(err, d) }
 
-// ReportErrors is a router middleware that passes a handler's error to pgmill's
-// subscribers. A Watermill nack carries no reason, so without it a dead letter
-// cannot say why it failed and [Permanent] has no effect. The inbox middleware
-// reports errors by itself.
-func ReportErrors(next message.HandlerFunc) message.HandlerFunc {
-	return func(msg *message.Message) ([]*message.Message, error) {
-		ctx := delivery.Ensure(msg)
-		produced, err := next(msg)
-		delivery.Report(ctx, err)
-		return produced, err
-	}
-}
+// ReportErrors is a router middleware that passes the errors and panics of all
+// inside it to pgmill's subscribers, so add it first. A Watermill nack carries no
+// reason: without it a dead letter cannot say why it failed, and [Permanent] and
+// [RetryAfter] have no effect. The inbox and a transport's Run report what
+// handlers return by themselves.
+func ReportErrors(next message.HandlerFunc) message.HandlerFunc { return delivery.ReportErrors(next) }

@@ -14,7 +14,6 @@ import (
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 	"github.com/pgmill/pgmill/transport/internal/amqproad"
-	"github.com/pgmill/pgmill/transport/internal/dispatch"
 	"github.com/pgmill/pgmill/transport/internal/sqlroad"
 )
 
@@ -26,7 +25,7 @@ type Config struct {
 	Service string
 	// Transport is a built-in or registered transport. The default is [PGMQQueue].
 	Transport string
-	// Consumer applies on every built-in transport.
+	// Consumer applies on every transport.
 	Consumer ConsumerConfig
 
 	// Each of these applies only on its own transports.
@@ -51,9 +50,6 @@ type PGMQConfig struct {
 }
 
 type (
-	// ConsumerConfig says how a service consumes: Concurrency, KeyHeader,
-	// Unordered, MaxDeliveries, RetryDelay, MaxRetryDelay and CloseTimeout.
-	ConsumerConfig = dispatch.Config
 	// AMQPConfig configures the amqp transport: URL, QueuePerTopic, Quorum,
 	// Versions, Prefetch, PublishTimeout, ConsumerTimeout, MaxMessageBytes and
 	// DisableStartupCheck.
@@ -86,11 +82,10 @@ func (c Config) Validate() error {
 	if _, known := lookUp(c.name()); !known {
 		errs = append(errs, failure.Config("transport", "must be one of %s", strings.Join(Names(), ", ")))
 	}
-	_, consumerErr := c.Consumer.WithDefaults()
 	_, amqpErr := c.AMQP.WithDefaults()
 	_, sqlErr := c.SQL.WithDefaults()
 	return errors.Join(append(errs,
-		consumerErr, c.validatePGMQ(), amqpErr, sqlErr,
+		inSection("consumer", c.Consumer.validate()), c.validatePGMQ(), amqpErr, sqlErr,
 		inSection("outbox", c.Outbox.Validate()),
 		inSection("forwarder", c.Forwarder.Validate()),
 		inSection("inbox", c.Inbox.Validate()),

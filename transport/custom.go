@@ -41,12 +41,12 @@ func Register(name string, factory Factory) error {
 	if registry.openers[name] != nil {
 		return failure.Config("Register", "there already is a transport named %q", name)
 	}
-	registry.openers[name] = func(ctx context.Context, pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter) (road, error) {
-		custom, err := factory(ctx, pool, config, logger)
+	registry.openers[name] = func(ctx context.Context, s site) (carrier, error) {
+		custom, err := factory(ctx, s.pool, s.config, s.logger)
 		if err == nil && (custom.Publisher == nil || custom.Subscriber == nil) {
 			err = failure.Config("transport", "the factory of %q returned no publisher or no subscriber", name)
 		}
-		return customRoad{custom}, err
+		return oldRoad{road: customRoad{custom}, site: s}, err
 	}
 	return nil
 }
@@ -54,7 +54,6 @@ func Register(name string, factory Factory) error {
 type customRoad struct{ custom Custom }
 
 func (r customRoad) Publisher() message.Publisher { return r.custom.Publisher }
-func (r customRoad) DeadLetters() Shelf           { return orUnsupported(r.custom.DeadLetters) }
 func (r customRoad) Unrouted() Shelf              { return orUnsupported(r.custom.Unrouted) }
 
 func orUnsupported(shelf Shelf) Shelf {

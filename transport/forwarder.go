@@ -2,10 +2,9 @@ package transport
 
 import (
 	"cmp"
-	"context"
 	"slices"
-	"strconv"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/outboxforwarder"
@@ -26,70 +25,43 @@ func (t *Transport) NewForwarder() (*outboxforwarder.Forwarder, error) {
 // forwarder returns the forwarder's settings, with what other sections imply.
 func (c Config) forwarder() outboxforwarder.Config {
 	f := c.Forwarder
-	f.Schema = cmp.Or(f.Schema, c.Outbox.Schema)
-	if c.name() == PGMQQueue || c.name() == PGMQTopics {
-		f.KeyHeader = cmp.Or(f.KeyHeader, c.PGMQ.Subscriber.KeyHeader)
-	}
-	f.KeyHeader = cmp.Or(f.KeyHeader, c.Consumer.KeyHeader)
-	if c.name() == Local {
-		f.MaxAttempts = cmp.Or(f.MaxAttempts, c.Consumer.MaxDeliveries)
-		f.RetryDelay = cmp.Or(f.RetryDelay, c.Consumer.RetryDelay)
-		f.MaxRetryDelay = cmp.Or(f.MaxRetryDelay, c.Consumer.MaxRetryDelay)
-	}
+	f.Schema, f.Service = cmp.Or(f.Schema, c.Outbox.Schema), cmp.Or(f.Service, c.Outbox.Service, c.Service)
+	f.KeyHeader = cmp.Or(f.KeyHeader, c.consumer().KeyHeader)
 	return f
 }
 
-// parkedShelf shows the outbox's parked rows as the local transport's dead
-// letters, and refers to them by their row id.
-type parkedShelf struct {
-	pool   *pgxpool.Pool
-	schema string
+// Publisher returns the transport's publisher. Only on pgmq and local can it
+// join the transaction in a message's context, and the other built-in ones refuse
+// such a message: code that should run on any transport publishes to the outbox.
+//
+// Its Close does nothing, since a router closes the publisher of each handler
+// that stops. [Transport.Close] closes it.
+func (t *Transport) Publisher() message.Publisher { return publisher{t.carrier.Publisher()} }
+
+// publisher passes on what a forwarder may ask of a destination.
+type publisher struct{ message.Publisher }
+
+func (publisher) Close() error { return nil }
+
+// Pool is nil unless the publisher can join a forwarder's transaction.
+func (p publisher) Pool() *pgxpool.Pool {
+	if inner, ok := p.Publisher.(interface{ Pool() *pgxpool.Pool }); ok {
+		return inner.Pool()
+	}
+	return nil
 }
 
-func (s parkedShelf) Count(ctx context.Context) (int, error) {
-	admin, err := outboxforwarder.NewAdmin(s.pool, s.schema)
-	if err != nil {
-		return 0, err
+// Address is equal for publishers that reach the same consumers, or empty.
+func (p publisher) Address() string {
+	if inner, ok := p.Publisher.(interface{ Address() string }); ok {
+		return inner.Address()
 	}
-	stats, err := admin.Stats(ctx)
-	return int(stats.Parked), err
+	return ""
 }
 
-func (s parkedShelf) List(ctx context.Context, limit int) ([]Entry, error) {
-	admin, err := outboxforwarder.NewAdmin(s.pool, s.schema)
-	if err != nil || limit <= 0 {
-		return nil, err
-	}
-	parked, err := admin.Parked(ctx, outboxforwarder.Filter{Limit: limit})
-	entries := make([]Entry, len(parked))
-	for i, e := range parked {
-		entries[i] = Entry{
-			Ref: strconv.FormatInt(e.ID, 10), MessageID: e.Message.UUID, Topic: e.Topic, Reason: e.Error,
-			Attempts: e.Attempts, At: e.At, Metadata: e.Message.Metadata, Payload: e.Message.Payload,
-		}
-	}
-	return entries, err
-}
-
-func (s parkedShelf) Resend(ctx context.Context, chosen Selection) (int, error) {
-	return s.change(ctx, chosen, (*outboxforwarder.Admin).Retry)
-}
-
-func (s parkedShelf) Discard(ctx context.Context, chosen Selection) (int, error) {
-	return s.change(ctx, chosen, (*outboxforwarder.Admin).Discard)
-}
-
-func (s parkedShelf) change(
-	ctx context.Context, chosen Selection, apply func(*outboxforwarder.Admin, context.Context, outboxforwarder.Filter) (int64, error),
-) (int, error) {
-	ids, some, err := chosen.Numbers()
-	if !some {
-		return 0, err
-	}
-	admin, err := outboxforwarder.NewAdmin(s.pool, s.schema)
-	if err != nil {
-		return 0, err
-	}
-	n, err := apply(admin, ctx, outboxforwarder.Filter{IDs: ids})
-	return int(n), err
+// ReportsEach says whether outer's errors can tell how each message fared.
+func (p publisher) ReportsEach(outer message.Publisher) bool {
+	_, unwrapped := outer.(publisher)
+	inner, ok := p.Publisher.(interface{ ReportsEach(message.Publisher) bool })
+	return unwrapped && ok && inner.ReportsEach(p.Publisher)
 }

@@ -1,155 +1,118 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"math"
-	"sync"
-	"sync/atomic"
-	"time"
+	"fmt"
+	"strings"
 
-	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
-	"github.com/pgmill/pgmill/internal/retry"
+	"github.com/pgmill/pgmill/internal/memo"
+	"github.com/pgmill/pgmill/internal/pgerr"
+	"github.com/pgmill/pgmill/internal/queue"
+	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/telemetry"
+	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
 	"github.com/pgmill/pgmill/transport/internal/aside"
-	"github.com/pgmill/pgmill/transport/internal/dispatch"
 )
 
-// startGrace is how long a Publish waits for the handlers to start, so that a
-// forwarder that starts a moment before them reports no outage.
-const startGrace = 2 * time.Second
-
-var errNotConsuming = failure.Outage(errors.New("the local transport has no running handlers in this process"))
-
-// localRoad calls handlers from Publish. The outbox is its queue, so retries and
-// dead letters are the forwarder's.
-type localRoad struct {
-	consumer    dispatch.Config
-	deadLetters Shelf
-	place       *telemetry.Place
-	workers     chan struct{}
-
-	// Closing started publishes the fields below it.
-	started chan struct{}
-	handle  dispatch.Handler
-	// stopping ends with consuming, and aborting CloseTimeout later.
-	stopping, aborting context.Context
-	calls              sync.RWMutex // Read-locked by each Publish.
+// local writes straight into the service's own queue. The forwarder hands rows
+// over in the transaction that deletes them from the outbox.
+type local struct {
+	inPostgres
+	site
+	places memo.Map[string, *telemetry.Place]
 }
 
-func openLocal(_ context.Context, pool *pgxpool.Pool, config Config, _ watermill.LoggerAdapter) (road, error) {
-	consumer, err := config.Consumer.WithDefaults()
-	consumer.KeyHeader = cmp.Or(config.Forwarder.KeyHeader, consumer.KeyHeader)
-	return &localRoad{
-		consumer: consumer, deadLetters: parkedShelf{pool, config.forwarder().Schema},
-		place:   telemetry.At("pgmill.local", cmp.Or(config.Service, Local)),
-		workers: make(chan struct{}, max(consumer.Concurrency, 1)), started: make(chan struct{}),
-	}, err
+// localMaxBytes is above the most that an outbox accepts.
+const localMaxBytes = 128 << 20
+
+func openLocal(ctx context.Context, s site) (carrier, error) {
+	l := &local{site: s}
+	return l, l.adoptParked(ctx)
 }
 
-func (r *localRoad) Publisher() message.Publisher { return r }
-func (r *localRoad) DeadLetters() Shelf           { return r.deadLetters }
-func (r *localRoad) Unrouted() Shelf              { return aside.Unavailable{} }
-func (r *localRoad) Close() error                 { return nil }
+func (l *local) Publisher() message.Publisher { return l }
+func (l *local) Unrouted() Shelf              { return aside.Unavailable{} }
+func (l *local) Pool() *pgxpool.Pool          { return l.pool }
+func (l *local) Address() string              { return "local:" + l.schema.String() + "." + l.config.queueName() }
+func (l *local) Close() error                 { return nil }
 
-func (r *localRoad) Consume(ctx context.Context, _ []string, handle dispatch.Handler) (func(), error) {
-	aborting, abort := context.WithCancel(context.WithoutCancel(ctx))
-	r.handle, r.stopping, r.aborting = handle, ctx, aborting
-	close(r.started)
-	return func() {
-		<-ctx.Done()
-		var deadline sync.WaitGroup
-		defer deadline.Wait()
-		defer abort()
-		deadline.Go(func() {
-			retry.Sleep(aborting, r.consumer.CloseTimeout)
-			abort()
-		})
-		r.calls.Lock()
-		defer r.calls.Unlock()
-	}, nil
-}
-
-// Publish returns nil once the handlers have acked every message. Keys go side
-// by side, and each stops at its first failure.
-func (r *localRoad) Publish(topic string, messages ...*message.Message) error {
+// Publish stores all of the messages or none, in their context's transaction if it has one.
+func (l *local) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return nil
 	}
-	for _, msg := range messages {
-		if err := dispatch.CheckOutgoing(msg, math.MaxInt); err != nil {
+	ctx, tx, err := txctx.OfMessages(messages)
+	if err != nil {
+		return err
+	}
+	op := l.places.Get(topic, func() *telemetry.Place { return telemetry.At(system(Local), topic) }).Send(ctx, len(messages))
+	if err = l.publish(ctx, tx, topic, op.Carry(messages)); err != nil {
+		err = fmt.Errorf("pgmill: publish to %.80q: %w", topic, err)
+	}
+	op.End(ctx, err)
+	return err
+}
+
+func (l *local) publish(ctx context.Context, tx *txctx.Tx, topic string, messages []*message.Message) error {
+	rows := make([]queue.Row, len(messages))
+	for i, msg := range messages {
+		if _, err := wire.ParseDelay(msg.Metadata); err != nil {
 			return err
 		}
-	}
-	select {
-	case <-r.started:
-	case <-messages[0].Context().Done():
-		return errNotConsuming
-	case <-time.After(startGrace):
-		return errNotConsuming
-	}
-	if !r.calls.TryRLock() {
-		return errNotConsuming
-	}
-	defer r.calls.RUnlock()
-
-	results, lanes := make(failure.Each, len(messages)), r.lanes(messages)
-	var taken atomic.Int64
-	var workers sync.WaitGroup
-	for range min(len(lanes), r.consumer.Concurrency) {
-		workers.Go(func() {
-			for n := taken.Add(1); n <= int64(len(lanes)); n = taken.Add(1) {
-				var failed bool
-				for _, i := range lanes[n-1] {
-					if results[i] = failure.ErrSkipped; !failed {
-						results[i] = r.deliver(topic, messages[i])
-						failed = results[i] != nil
-					}
-				}
-			}
-		})
-	}
-	workers.Wait()
-	return results.Err()
-}
-
-// lanes groups the indexes of messages by key.
-func (r *localRoad) lanes(messages []*message.Message) (lanes [][]int) {
-	laneOf := map[string]int{}
-	for i, msg := range messages {
-		key := msg.Metadata[r.consumer.KeyHeader]
-		if lane, ok := laneOf[key]; ok && key != "" {
-			lanes[lane] = append(lanes[lane], i)
-		} else {
-			laneOf[key], lanes = len(lanes), append(lanes, []int{i})
+		if err := wire.CheckSize(msg, localMaxBytes); err != nil {
+			return err
 		}
+		rows[i] = queue.NewRow(topic, msg)
 	}
-	return lanes
-}
-
-func (r *localRoad) deliver(topic string, msg *message.Message) error {
-	ctx, cancel := context.WithCancel(msg.Context())
-	defer cancel()
-	defer context.AfterFunc(r.aborting, cancel)()
-	select {
-	case r.workers <- struct{}{}:
-		defer func() { <-r.workers }()
-	case <-ctx.Done():
-	case <-r.stopping.Done():
+	if tx != nil {
+		if err := tx.Require(ctx, l.pool); err != nil {
+			return err
+		}
+		return l.queue.StoreIn(ctx, tx, rows)
 	}
-	if ctx.Err() != nil || r.stopping.Err() != nil {
-		return failure.Outage(cmp.Or(context.Cause(ctx), errNotConsuming))
-	}
-	id := wire.ID(msg)
-	err := dispatch.Deliver(ctx, r.place, r.handle, topic, &message.Message{UUID: id, Metadata: wire.Outgoing(msg, id), Payload: msg.Payload})
-	if err != nil && r.stopping.Err() != nil {
-		return errNotConsuming
+	err := l.queue.Store(ctx, rows)
+	if pgerr.IsOutage(err) {
+		return failure.Outage(err)
 	}
 	return err
+}
+
+// Schema 7 kept this transport's dead letters in the outbox, as parked rows
+// without a service. Other destinations still get those that they lack.
+const adoptParkedSQL = `with parked as (
+		update {{outbox}}.outbox as o
+		set progress = progress || jsonb_build_object('` + destination + `', '{"done": true}'::jsonb)
+		from (select id, progress->'` + destination + `' as record from {{outbox}}.outbox
+			where service = '' and progress->'` + destination + `' ? 'parked' for update skip locked) as was
+		where o.id = was.id
+		returning o.id, created_at, topic, headers, payload, record)
+	insert into {{schema}}.queue_archive (service, enqueued_at, vt, read_ct, topic, headers, message)
+	select $1::text, created_at, now(), 0, topic, ` + queue.HeadersObject + ` || jsonb_build_object(
+		'` + queue.ReasonHeader + `', coalesce(nullif(record->>'error', ''), 'it was parked'),
+		'` + queue.AttemptsHeader + `', coalesce(record->>'attempts', '0')), payload
+	from parked order by id`
+
+// adoptParked makes dead letters of the rows that are parked for this transport.
+func (l *local) adoptParked(ctx context.Context) error {
+	outbox, err := schema.Parse(l.config.forwarder().Schema)
+	if err == nil {
+		err = outbox.Check(ctx, l.pool)
+	}
+	if errors.Is(err, schema.ErrNotMigrated) {
+		return nil // There is no outbox. A forwarder would say so.
+	}
+	if err == nil {
+		query := strings.ReplaceAll(l.schema.SQL(adoptParkedSQL), "{{outbox}}", outbox.SQL("{{schema}}"))
+		_, err = l.pool.Exec(ctx, query, l.config.queueName())
+	}
+	if err != nil {
+		return fmt.Errorf("pgmill: move the outbox's parked rows to the dead letters: %w", err)
+	}
+	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"flag"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -103,10 +104,11 @@ func (w *world) config(service string) transport.Config {
 // replica is one process of a service.
 type replica struct {
 	*transport.Transport
-	t      *testing.T
-	router *message.Router
-	log    *testenv.Recorder
-	ctx    context.Context
+	t        *testing.T
+	router   *message.Router
+	handlers map[string]int // How many each topic has.
+	log      *testenv.Recorder
+	ctx      context.Context
 	// stop shuts the replica down and waits for that.
 	stop    func()
 	cancel  context.CancelFunc
@@ -114,7 +116,7 @@ type replica struct {
 }
 
 func (w *world) open(service string) *replica {
-	r := &replica{t: w.t, log: testenv.Logger(w.t)}
+	r := &replica{t: w.t, log: testenv.Logger(w.t), handlers: map[string]int{}}
 	var err error
 	r.Transport, err = transport.Open(w.t.Context(), w.pool, w.config(service), r.log)
 	require.NoError(w.t, err)
@@ -131,7 +133,9 @@ func (w *world) open(service string) *replica {
 }
 
 func (r *replica) on(topic string, handle message.NoPublishHandlerFunc, middleware ...message.HandlerMiddleware) *replica {
-	r.router.AddConsumerHandler(rand.Text(), topic, r.Subscriber(), handle).AddMiddleware(middleware...)
+	// Replicas must agree on their handlers' names.
+	r.handlers[topic]++
+	r.router.AddConsumerHandler(fmt.Sprint(topic, " ", r.handlers[topic]), topic, r.Subscriber(), handle).AddMiddleware(middleware...)
 	return r
 }
 

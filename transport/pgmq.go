@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 
@@ -12,15 +13,16 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgmill/pgmill/internal/consumer"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 	"github.com/pgmill/pgmill/transport/internal/aside"
-	"github.com/pgmill/pgmill/transport/internal/dispatch"
 )
 
-// pgmqRoad is pgmq-queue and pgmq-topics. Either way a service reads one queue.
-type pgmqRoad struct {
+// pgmqCarrier is pgmq-queue and pgmq-topics. Either way a service reads one queue.
+type pgmqCarrier struct {
+	inPostgres
 	pool       *pgxpool.Pool
 	topics     bool
 	publisher  *pgmqpubsub.Publisher
@@ -28,7 +30,8 @@ type pgmqRoad struct {
 	logger     watermill.LoggerAdapter
 }
 
-func openPGMQ(_ context.Context, pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter) (road, error) {
+func openPGMQ(_ context.Context, s site) (carrier, error) {
+	pool, config, logger := s.pool, s.config, s.logger
 	publisherConfig, subscriberConfig := config.pgmq()
 	if !publisherConfig.Topics && publisherConfig.Queue == "" && len(publisherConfig.Queues) == 0 && publisherConfig.QueuesFor == nil {
 		return nil, failure.Config("pgmq.publisher.queue", "is required on %s, unless service names the queue", PGMQQueue)
@@ -37,11 +40,7 @@ func openPGMQ(_ context.Context, pool *pgxpool.Pool, config Config, logger water
 	if err != nil {
 		return nil, err
 	}
-	r := &pgmqRoad{pool: pool, topics: publisherConfig.Topics, publisher: publisher, subscriber: subscriberConfig, logger: logger}
-	if subscriberConfig.Queue == "" {
-		return publishOnly{r}, nil
-	}
-	return r, nil
+	return &pgmqCarrier{pool: pool, topics: publisherConfig.Topics, publisher: publisher, subscriber: subscriberConfig, logger: logger}, nil
 }
 
 // pgmq returns the settings that result from the transport's name, the service's
@@ -63,33 +62,36 @@ func (c Config) pgmq() (pgmqpubsub.PublisherConfig, pgmqpubsub.SubscriberConfig)
 	s.MaxDeliveries = cmp.Or(s.MaxDeliveries, c.Consumer.MaxDeliveries)
 	s.RetryDelay = cmp.Or(s.RetryDelay, c.Consumer.RetryDelay)
 	s.MaxRetryDelay = cmp.Or(s.MaxRetryDelay, c.Consumer.MaxRetryDelay)
+	s.Lease = cmp.Or(s.Lease, c.Consumer.Lease)
+	s.UnbindAfter = cmp.Or(s.UnbindAfter, c.Consumer.RetireAfter)
 	s.CloseTimeout = cmp.Or(s.CloseTimeout, c.Consumer.CloseTimeout)
 	return p, s
 }
 
-func (r *pgmqRoad) Publisher() message.Publisher { return r.publisher }
-func (r *pgmqRoad) Close() error                 { return r.publisher.Close() }
+func (r *pgmqCarrier) Publisher() message.Publisher { return r.publisher }
+func (r *pgmqCarrier) Close() error                 { return r.publisher.Close() }
 
-func (r *pgmqRoad) Consume(ctx context.Context, topics []string, handle dispatch.Handler) (func(), error) {
+// serve binds the service's pgmq queue to its topics, and delivers from it.
+func (r *pgmqCarrier) serve(ctx context.Context, service *consumer.Service, deliver consumer.Deliver) (wait func(), err error) {
 	config := r.subscriber
 	if r.topics {
-		config.Bindings = slices.Concat(config.Bindings, topics)
+		config.Bindings = slices.AppendSeq(slices.Clone(config.Bindings), maps.Keys(service.Handlers))
 	}
 	subscriber, err := pgmqpubsub.NewSubscriber(r.pool, config, r.logger)
 	if err != nil {
 		return nil, err
 	}
-	messages, err := subscriber.Subscribe(ctx, config.Queue)
-	if err != nil {
+	ended := make(chan struct{})
+	if err := subscriber.Serve(ctx, service, deliver, func() { close(ended) }); err != nil {
 		return nil, errors.Join(err, subscriber.Close())
 	}
 	return func() {
 		defer subscriber.Close()
-		pump(messages, func(msg *message.Message) error { return handle(pgmqpubsub.Topic(msg), msg) })
+		<-ended
 	}, nil
 }
 
-func (r *pgmqRoad) DeadLetters() Shelf {
+func (r *pgmqCarrier) DeadLetters() Shelf {
 	a := pgmqpubsub.NewAdmin(r.pool)
 	return pgmqShelf{
 		admin: a, queue: r.subscriber.Queue, filter: pgmqpubsub.Filter{Queue: r.subscriber.Queue},
@@ -98,7 +100,7 @@ func (r *pgmqRoad) DeadLetters() Shelf {
 	}
 }
 
-func (r *pgmqRoad) Unrouted() Shelf {
+func (r *pgmqCarrier) Unrouted() Shelf {
 	if !r.topics {
 		return aside.Unavailable{}
 	}

@@ -1,11 +1,10 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"slices"
-	"strconv"
-	"strings"
+	"fmt"
 	"sync"
 	"time"
 
@@ -13,30 +12,27 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgmill/pgmill"
-	"github.com/pgmill/pgmill/envelopemarshal"
 	"github.com/pgmill/pgmill/inboxmiddleware"
+	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/queue"
+	"github.com/pgmill/pgmill/internal/schema"
+	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/transport/internal/fanout"
 )
-
-// remindAfter is how long subscriptions wait for Start before that is logged.
-const remindAfter = 30 * time.Second
 
 // Transport is one replica's connection to the configured transport. It is safe
 // for concurrent use.
 type Transport struct {
-	pool   *pgxpool.Pool
-	config Config
-	logger watermill.LoggerAdapter
-	road   road
-	hub    *fanout.Hub
+	site
+	side    *sidepool.Pool
+	carrier carrier
+	hub     *fanout.Hub
 
 	running   chan struct{}
 	stopping  context.Context
 	stop      context.CancelFunc
 	consuming sync.WaitGroup
-	skipped   sync.Map // Topics that have been logged as skipped.
 	close     func() error
 
 	mu        sync.Mutex // Guards the fields below, and is held throughout Start.
@@ -52,20 +48,34 @@ func Open(ctx context.Context, pool *pgxpool.Pool, config Config, logger watermi
 	if pool == nil {
 		return nil, failure.Config("pool", "is nil")
 	}
-	if logger == nil {
-		logger = watermill.NopLogger{}
-	}
-	config.Transport = config.name()
-	open, _ := lookUp(config.Transport)
-	road, err := open(ctx, pool, config, logger)
+	config.Transport, config.Consumer = config.name(), config.consumer()
+	s, err := schema.Parse(config.Consumer.Schema)
 	if err != nil {
 		return nil, err
 	}
-	t := &Transport{pool: pool, config: config, logger: logger, road: road, hub: fanout.New(), running: make(chan struct{})}
+	// On pgmq, a program that only publishes needs no schema of pgmill's.
+	if config.Transport != PGMQQueue && config.Transport != PGMQTopics {
+		if err := s.Check(ctx, pool); err != nil {
+			return nil, err
+		}
+	}
+	t := &Transport{side: sidepool.Open(pool), hub: fanout.New(max(config.Consumer.Concurrency, 1)), running: make(chan struct{})}
+	t.site = site{pool, config, s, queue.NewWriter(pool, s, config.queueName()), cmp.Or[watermill.LoggerAdapter](logger, watermill.NopLogger{})}
+	t.queue.KeyHeader = config.Consumer.orderedBy()
+	release := func() {
+		t.queue.Close()
+		t.side.Close()
+	}
+	open, _ := lookUp(config.Transport)
+	if t.carrier, err = open(ctx, t.site); err != nil {
+		release()
+		return nil, err
+	}
 	t.stopping, t.stop = context.WithCancel(context.Background())
 	t.close = sync.OnceValue(func() error {
+		defer release()
 		t.stopConsuming()
-		return road.Close()
+		return t.carrier.Close()
 	})
 	return t, nil
 }
@@ -73,80 +83,15 @@ func Open(ctx context.Context, pool *pgxpool.Pool, config Config, logger watermi
 // Name returns the transport's name, such as "amqp".
 func (t *Transport) Name() string { return t.config.Transport }
 
-// Publisher returns the transport's publisher. Only on pgmq can it join the
-// transaction in a message's context, and the other built-in ones refuse such a
-// message: code that should run on any transport publishes to the outbox.
-//
-// Its Close does nothing, since a router closes the publisher of each handler
-// that stops. [Transport.Close] closes it.
-func (t *Transport) Publisher() message.Publisher { return publisher{t.road.Publisher()} }
-
-type publisher struct{ message.Publisher }
-
-func (publisher) Close() error { return nil }
-
-// Pool lets a forwarder hand messages to pgmq in its own transaction. It is nil
-// on other transports.
-func (p publisher) Pool() *pgxpool.Pool {
-	if pooled, ok := p.Publisher.(interface{ Pool() *pgxpool.Pool }); ok {
-		return pooled.Pool()
-	}
-	return nil
-}
-
-// Subscriber returns the subscriber for all of the service's handlers. A topic
-// may list several names with commas between, as a cqrs group's does.
-//
-// It delivers nothing before [Transport.Run] or [Transport.Start], and accepts
-// no subscription after. Closing it ends all subscriptions.
-func (t *Transport) Subscriber() message.Subscriber { return subscriber{t} }
-
-type subscriber struct{ *Transport }
-
-func (s subscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
-	topics := envelopemarshal.SplitTopic(topic)
-	if slices.Contains(topics, "") || strings.ContainsAny(topic, "*#") {
-		return nil, failure.Config("topic", "%.200q is not a stable name; it can be neither empty nor a pattern", topic)
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	messages, err := s.hub.Subscribe(ctx, topics...)
-	if err == nil && s.reminder == nil {
-		s.reminder = time.AfterFunc(remindAfter, func() {
-			s.logger.Error("Subscriptions get no messages", errors.New("neither Transport.Run nor Transport.Start has been called"), nil)
-		})
-	}
-	return messages, err
-}
-
-func (s subscriber) Close() error {
-	s.stopConsuming()
-	return nil
-}
-
-// Receive adds a handler to router that feeds receiver the names it handles.
-// Register every module with the receiver first.
-func (t *Transport) Receive(router *message.Router, receiver *inboxmiddleware.Receiver) error {
-	topic := strings.Join(receiver.Names(), ",")
-	if topic == "" {
-		return failure.Config("Receive", "the receiver has no handlers; register them first")
-	}
-	t.mu.Lock()
-	t.receivers = append(t.receivers, receiver)
-	name := "pgmill.receiver." + strconv.Itoa(len(t.receivers))
-	t.mu.Unlock()
-	router.AddConsumerHandler(name, topic, t.Subscriber(), receiver.HandleBound)
-	return nil
-}
-
 // Run runs router, and starts consuming once all its handlers have subscribed.
 // When ctx ends or the router is closed, running handlers get
 // Consumer.CloseTimeout to finish, and Run returns nil.
 //
-// It adds the pgmill.ReportErrors middleware, so that dead letters have reasons.
+// It passes the handlers' errors and panics on, so that dead letters have reasons.
 func (t *Transport) Run(ctx context.Context, router *message.Router) error {
 	defer t.stopConsuming()
-	router.AddMiddleware(pgmill.ReportErrors)
+	router.AddMiddleware(delivery.ReportFromInside)
+	router.AddSubscriberDecorators(fanout.LearnNames)
 	stopped := make(chan error, 1)
 	go func() { stopped <- router.Run(ctx) }()
 	select {
@@ -174,13 +119,14 @@ func (t *Transport) Run(ctx context.Context, router *message.Router) error {
 func (t *Transport) Start(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	topics, err := t.hub.Seal()
+	handlers, err := t.hub.Seal()
 	if err != nil {
 		return err
 	}
 	t.forgetReminderLocked()
-	if len(topics) > 0 {
-		if err := t.consumeLocked(ctx, topics); err != nil {
+	if len(handlers) > 0 {
+		if err := t.startLocked(ctx, handlers); err != nil {
+			t.stop()
 			t.hub.Close()
 			return err
 		}
@@ -189,52 +135,47 @@ func (t *Transport) Start(ctx context.Context) error {
 	return nil
 }
 
-func (t *Transport) consumeLocked(ctx context.Context, topics []string) error {
+func (t *Transport) startLocked(ctx context.Context, handlers map[string][]string) error {
 	for _, receiver := range t.receivers {
 		for _, name := range receiver.Names() {
-			if !t.hub.Wants(name) {
+			if handlers[name] == nil {
 				return failure.Config("Receive", "a handler of %q was registered with the receiver afterwards, and would get nothing", name)
 			}
 		}
 	}
+	// The caller's own context is the parent, so that handlers cannot see it end first.
 	ctx, cancel := context.WithCancel(ctx)
-	unlink := context.AfterFunc(t.stopping, cancel)
-	wait, err := t.road.Consume(ctx, topics, t.deliver)
-	if err != nil {
-		unlink()
-		cancel()
-		return err
-	}
 	t.consuming.Go(func() {
 		select {
 		case <-t.hub.Ended():
+		case <-t.stopping.Done():
 		case <-ctx.Done():
 		}
 		cancel()
+		t.stop()
 	})
-	t.consuming.Go(func() {
-		wait()
-		t.hub.Close()
-	})
-	return nil
-}
-
-// deliver skips a topic that nobody wants only where the queue never asked for it.
-func (t *Transport) deliver(topic string, msg *message.Message) error {
-	if topic == "" {
-		return failure.Permanent(errors.New("the message has no topic; its producer should set the name header"))
-	}
-	if !t.hub.Wants(topic) && (t.config.Transport == Local || t.config.Transport == PGMQQueue) {
-		if _, logged := t.skipped.LoadOrStore(topic, true); !logged {
-			t.logger.Info("Skipping a topic that no handler is subscribed to", watermill.LogFields{"topic": topic})
-		}
-		return nil
-	}
-	return t.hub.Deliver(topic, msg)
+	return t.consume(ctx, handlers)
 }
 
 // Running is closed once the service is bound to its topics and consumes.
 func (t *Transport) Running() <-chan struct{} { return t.running }
+
+// Check returns nil only while the transport runs, and both the database and the
+// transport's own server answer. It suits a readiness check.
+func (t *Transport) Check(ctx context.Context) error {
+	select {
+	case <-t.running:
+	default:
+		return errors.New("pgmill: the transport has not started")
+	}
+	if t.stopping.Err() != nil {
+		return failure.ErrClosed
+	}
+	if err := t.side.Trouble(ctx, time.Now()); err != nil {
+		return fmt.Errorf("pgmill: the database: %w", err)
+	}
+	return t.carrier.Ping(ctx)
+}
 
 func (t *Transport) stopConsuming() {
 	t.stop()
@@ -251,13 +192,6 @@ func (t *Transport) forgetReminderLocked() {
 		t.reminder.Stop()
 	}
 }
-
-// DeadLetters returns the messages that this service's handlers gave up on.
-func (t *Transport) DeadLetters() Shelf { return t.road.DeadLetters() }
-
-// Unrouted returns the messages that were published to a topic that no service
-// had subscribed to.
-func (t *Transport) Unrouted() Shelf { return t.road.Unrouted() }
 
 // Close stops consuming, gives running handlers Consumer.CloseTimeout to finish,
 // and closes the publisher. It leaves the pool open, and may be called more than once.

@@ -21,7 +21,7 @@ const (
 )
 
 // ErrNoReason stands in for the error of a nack that nobody reported.
-var ErrNoReason = errors.New("nacked without a reason; add the pgmill.ReportErrors middleware to record the handler's error")
+var ErrNoReason = errors.New("nacked without a reason; add pgmill.ReportErrors as the router's first middleware to record the error")
 
 type key struct{}
 
@@ -31,6 +31,7 @@ type handling struct {
 	id, correlation string
 	origin          Origin
 	err             atomic.Pointer[error]
+	watched         atomic.Bool // A ReportErrors has seen it.
 }
 
 func (h *handling) Value(k any) any {

@@ -42,7 +42,7 @@ func Permanent(err error) error {
 	if err == nil {
 		return nil
 	}
-	return permanent{err}
+	return told(permanent{err})
 }
 
 // IsPermanent reports whether err is marked. Joined errors are permanent only
@@ -118,7 +118,7 @@ func RetryAfter(err error, wait time.Duration) error {
 	if err == nil {
 		return nil
 	}
-	return retryAfter{err, max(wait, 0)}
+	return told(retryAfter{err, max(wait, 0)})
 }
 
 // Wait returns the wait that RetryAfter has set on err, if it has.

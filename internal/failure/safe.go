@@ -3,6 +3,7 @@ package failure
 import (
 	"errors"
 	"fmt"
+	"runtime/debug"
 )
 
 // maxCauses is more than any real error wraps. One that wraps itself has no end.
@@ -61,3 +62,6 @@ func unlessPanic(test func() bool) (result bool) {
 	defer func() { _ = recover() }()
 	return test()
 }
+
+// Panicked returns the error for a value that was just recovered, with its stack.
+func Panicked(value any) error { return fmt.Errorf("panic: %v\n%s", value, debug.Stack()) }

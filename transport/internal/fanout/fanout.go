@@ -1,35 +1,45 @@
-// Package fanout gives each message of one queue to every subscription of its
-// topic, and makes one result of their answers.
+// Package fanout gives each message of one queue to every handler of its topic,
+// and makes one result of their answers.
 package fanout
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"maps"
 	"slices"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 )
 
 // Hub collects subscriptions until it is sealed, and then delivers to them. It
 // must not deliver sooner, or a message would miss those still to come.
 type Hub struct {
+	// slots bounds what is handled at once, which the messages of batches could exceed.
+	slots chan struct{}
+
 	mu     sync.Mutex // Guards the fields below. topics is constant once sealed.
-	topics map[string][]*subscription
+	topics map[string][]route
 	sealed bool
-	open   int // Subscriptions that have not ended.
+	open   int // Subscriptions with a channel that have not ended.
 	closed bool
 
 	ended    chan struct{}
 	watchers sync.WaitGroup
 }
 
+// route is a subscription to one topic.
+type route struct {
+	*subscription
+	// handlers are the names that it stands for. They are set by Seal.
+	handlers []string
+}
+
+// subscription has either batch or all the other fields.
 type subscription struct {
+	names Names
+	batch func([]*message.Message) []error
+
 	ctx    context.Context
 	cancel context.CancelFunc
 	out    chan *message.Message
@@ -40,24 +50,23 @@ type subscription struct {
 }
 
 // New returns a hub without subscriptions.
-func New() *Hub { return &Hub{topics: map[string][]*subscription{}, ended: make(chan struct{})} }
+func New(concurrency int) *Hub {
+	return &Hub{slots: make(chan struct{}, concurrency), topics: map[string][]route{}, ended: make(chan struct{})}
+}
 
 // Subscribe adds one subscription to all of topics, which lasts until ctx ends
-// or the hub is closed.
-func (h *Hub) Subscribe(ctx context.Context, topics ...string) (<-chan *message.Message, error) {
+// or the hub is closed. names may be nil.
+func (h *Hub) Subscribe(ctx context.Context, names Names, topics []string) (<-chan *message.Message, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	switch {
-	case h.closed:
-		return nil, failure.ErrClosed
-	case h.sealed:
-		return nil, failure.Config("Subscribe", "the transport has started, so a subscription to %.200q would miss messages; add every handler before Run or Start", topics)
+	s := &subscription{names: names, out: make(chan *message.Message)}
+	if err := h.add(s, topics); err != nil {
+		return nil, err
 	}
-	s := &subscription{out: make(chan *message.Message)}
+	if unnamed, ok := ctx.Value(unnamedKey{}).(*[]*subscription); ok && names == nil {
+		*unnamed = append(*unnamed, s)
+	}
 	s.ctx, s.cancel = context.WithCancel(ctx)
-	for _, topic := range slices.Compact(slices.Sorted(slices.Values(topics))) {
-		h.topics[topic] = append(h.topics[topic], s)
-	}
 	h.open++
 	h.watchers.Go(func() {
 		<-s.ctx.Done()
@@ -69,6 +78,26 @@ func (h *Hub) Subscribe(ctx context.Context, topics ...string) (<-chan *message.
 	return s.out, nil
 }
 
+// SubscribeBatch adds a handler of batches, which lasts as long as the hub.
+func (h *Hub) SubscribeBatch(name string, topics []string, handle func([]*message.Message) []error) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.add(&subscription{names: Named(name), batch: handle, cancel: func() {}}, topics)
+}
+
+func (h *Hub) add(s *subscription, topics []string) error {
+	switch {
+	case h.closed:
+		return failure.ErrClosed
+	case h.sealed:
+		return failure.Config("Subscribe", "the transport has started, so a subscription to %.200q would miss messages; add every handler before Run or Start", topics)
+	}
+	for _, topic := range slices.Compact(slices.Sorted(slices.Values(topics))) {
+		h.topics[topic] = append(h.topics[topic], route{subscription: s})
+	}
+	return nil
+}
+
 func (h *Hub) leave() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -77,8 +106,8 @@ func (h *Hub) leave() {
 	}
 }
 
-// Seal ends the time for subscribing, and returns the topics in order.
-func (h *Hub) Seal() ([]string, error) {
+// Seal ends the time for subscribing, and returns the handlers' names by topic.
+func (h *Hub) Seal() (map[string][]string, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	switch {
@@ -87,104 +116,39 @@ func (h *Hub) Seal() ([]string, error) {
 	case h.sealed:
 		return nil, failure.Config("Start", "the transport has already started")
 	}
-	if h.sealed = true; h.open == 0 {
+	if h.sealed = true; h.open == 0 && len(h.Batched()) == 0 {
 		close(h.ended)
 	}
-	return slices.Sorted(maps.Keys(h.topics)), nil
+	handlers := map[string][]string{}
+	for topic, routes := range h.topics {
+		handlers[topic] = name(topic, routes)
+	}
+	return handlers, nil
+}
+
+// Batched returns the topics of a sealed hub that have a handler of batches.
+func (h *Hub) Batched() map[string]bool {
+	batched := map[string]bool{}
+	for topic, routes := range h.topics {
+		if slices.ContainsFunc(routes, func(r route) bool { return r.batch != nil }) {
+			batched[topic] = true
+		}
+	}
+	return batched
 }
 
 // Ended is closed once the hub is sealed and every subscription has ended.
 func (h *Hub) Ended() <-chan struct{} { return h.ended }
 
-// Wants reports whether a sealed hub has a subscription to topic.
-func (h *Hub) Wants(topic string) bool { return len(h.topics[topic]) > 0 }
-
 // Close ends the subscriptions, and returns when their channels are closed.
 func (h *Hub) Close() {
 	h.mu.Lock()
 	h.closed = true
-	for _, subscriptions := range h.topics {
-		for _, s := range subscriptions {
-			s.cancel()
+	for _, routes := range h.topics {
+		for _, r := range routes {
+			r.cancel()
 		}
 	}
 	h.mu.Unlock()
 	h.watchers.Wait()
-}
-
-// Deliver gives each subscription of topic a copy of msg, and returns nil if
-// all ack it. If one has ended the result is an outage, so the message waits for
-// a replica that has them all. It stops waiting when msg's context ends.
-func (h *Hub) Deliver(topic string, msg *message.Message) error {
-	subscriptions := h.topics[topic]
-	switch len(subscriptions) {
-	case 0:
-		return fmt.Errorf("no handler is subscribed to topic %.200q", topic)
-	case 1:
-		return subscriptions[0].deliver(topic, msg)
-	}
-	if slices.ContainsFunc(subscriptions, func(s *subscription) bool { return s.ctx.Err() != nil }) {
-		return errEnded
-	}
-	errs := make([]error, len(subscriptions))
-	var answers sync.WaitGroup
-	for i, s := range subscriptions {
-		answers.Go(func() { errs[i] = s.deliver(topic, msg) })
-	}
-	answers.Wait()
-	return errors.Join(errs...)
-}
-
-var errEnded = failure.Outage(errors.New("a subscription to the topic has ended"))
-
-func (s *subscription) deliver(topic string, original *message.Message) error {
-	if !s.inFlight.TryRLock() {
-		return errEnded
-	}
-	defer s.inFlight.RUnlock()
-	if s.ctx.Err() != nil {
-		return errEnded
-	}
-
-	msg := message.NewMessage(original.UUID, slices.Clone(original.Payload))
-	maps.Copy(msg.Metadata, original.Metadata)
-	lifetime, cancel := context.WithCancel(original.Context())
-	defer cancel()
-	ctx := delivery.Begin(withValues{lifetime, s.ctx}, msg)
-	delivery.SetOrigin(ctx, delivery.Origin{Topic: topic})
-	msg.SetContext(ctx)
-
-	select {
-	case s.out <- msg:
-	case <-s.ctx.Done():
-		return errEnded
-	case <-ctx.Done():
-		return failure.Outage(context.Cause(ctx))
-	}
-	select {
-	case <-msg.Acked():
-		return nil
-	case <-msg.Nacked():
-		if s.ctx.Err() != nil {
-			return failure.Outage(delivery.Reason(ctx)) // A shutdown uses up no attempt.
-		}
-		return delivery.Reason(ctx)
-	case <-ctx.Done():
-		return fmt.Errorf("the handler did not finish: %w", context.Cause(ctx))
-	}
-}
-
-// withValues is a message's context, which falls back on the values of the
-// subscription's. It does not end with that one: a router cancels subscriptions
-// first, and running handlers should get to finish.
-type withValues struct {
-	context.Context
-	subscription context.Context
-}
-
-func (c withValues) Value(key any) any {
-	if value := c.Context.Value(key); value != nil {
-		return value
-	}
-	return c.subscription.Value(key)
 }
