@@ -3,18 +3,24 @@ package inboxmiddleware
 import (
 	"database/sql"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/wire"
 )
 
 // Config configures an [Inbox]. A zero field means its default.
 type Config struct {
 	// Schema holds the inbox table. The default is pgmill.
 	Schema string
+	// Service keeps these marks apart from those of other services in the schema.
+	// The default is the service or consumer group that pgmill delivers a message
+	// to. A mark without one counts for every service.
+	Service string
 	// Isolation is the level of handlers' transactions. The default is the
 	// database's, normally read committed.
 	Isolation pgx.TxIsoLevel
@@ -35,6 +41,7 @@ type Config struct {
 
 func (c *Config) setDefaults() error {
 	return errors.Join(
+		checkService(c.Service),
 		checkIsolation(c.Isolation),
 		failure.Default("Retention", &c.Retention, 0),
 		failure.Default("GroupSize", &c.GroupSize, 128),
@@ -42,15 +49,15 @@ func (c *Config) setDefaults() error {
 	)
 }
 
-var sqlIsolation = map[pgx.TxIsoLevel]sql.IsolationLevel{
-	"":                 sql.LevelDefault,
-	pgx.ReadCommitted:  sql.LevelReadCommitted,
-	pgx.RepeatableRead: sql.LevelRepeatableRead,
-	pgx.Serializable:   sql.LevelSerializable,
+func checkService(name string) error {
+	if len(name) > maxName || !wire.IsText(name) {
+		return failure.Config("Service", "%.64q must be at most %d bytes of text", name, maxName)
+	}
+	return nil
 }
 
 func checkIsolation(level pgx.TxIsoLevel) error {
-	if _, ok := sqlIsolation[level]; !ok {
+	if !slices.Contains([]pgx.TxIsoLevel{"", pgx.ReadCommitted, pgx.RepeatableRead, pgx.Serializable}, level) {
 		return failure.Config("Isolation", "%.64q is not %q, %q or %q", level, pgx.ReadCommitted, pgx.RepeatableRead, pgx.Serializable)
 	}
 	return nil
@@ -71,7 +78,7 @@ func (o *options) check() error {
 	case o.useSQL && o.db == nil:
 		return failure.Config("WithSQL", "the *sql.DB is nil")
 	case o.useSQL && o.grouped:
-		return failure.Config("Grouped", "it cannot be used with WithSQL, whose transaction any one handler could commit for all")
+		return failure.Config("Grouped", "it cannot be used with WithSQL; use Inbox.Batch")
 	}
 	return checkIsolation(o.isolation)
 }
@@ -87,9 +94,9 @@ func WithSQL(db *sql.DB) Option {
 	return func(o *options) { o.useSQL, o.db = true, db }
 }
 
-// Grouped lets concurrent messages share a transaction, which is several times
-// faster for short handlers. Nothing is acked before the commit, and one
-// message's failure does not fail the others.
+// Grouped lets concurrent messages share a transaction, which is faster for
+// short handlers. Nothing is acked before the commit, and one message's
+// failure does not fail the others.
 //
 // A handler may run several times for one delivery, and its neighbours wait for
 // it. So it must be quick and have no effect outside the transaction. It must

@@ -5,13 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
+	"time"
 
+	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgerrcode"
+	"github.com/jackc/pgx/v5"
 
+	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/handlertx"
-	"github.com/pgmill/pgmill/internal/memo"
 	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -21,28 +24,29 @@ import (
 type consumer struct {
 	options
 	inbox  *Inbox
+	source *handlertx.DB
 	name   string
 	place  *telemetry.Place
 	groups *groups // Nil unless grouped.
-	// sameDatabase records that db is known to reach the inbox's database.
-	sameDatabase atomic.Bool
-	// cuts counts, by id, the runs that ended with their connection lost.
-	cuts memo.Map[string, *atomic.Int32]
 }
 
 func (in *Inbox) newConsumer(name string, opts []Option) (*consumer, error) {
-	if name == "" || len(name) > maxConsumer || !wire.IsText(name) {
-		return nil, failure.Config("consumer", "%.64q must be 1 to %d bytes of text", name, maxConsumer)
+	if name == "" || len(name) > maxName || !wire.IsText(name) {
+		return nil, failure.Config("consumer", "%.64q must be 1 to %d bytes of text", name, maxName)
 	}
 	o, err := in.options(opts)
 	if err != nil {
 		return nil, err
 	}
 	c := &consumer{options: o, inbox: in, name: name, place: telemetry.At("pgmill.inbox", name)}
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.sources[o.db] == nil && in.life.Err() == nil {
+		in.sources[o.db] = handlertx.Open(in.pool, in.schema, o.db, in.logger)
+	}
+	c.source = in.sources[o.db]
 	if o.grouped {
 		c.groups = newGroups(c)
-		in.mu.Lock()
-		defer in.mu.Unlock()
 		in.groups = append(in.groups, c.groups)
 	}
 	return c, nil
@@ -58,102 +62,164 @@ func (in *Inbox) options(opts []Option) (options, error) {
 
 // job is one message on its way through a consumer.
 type job struct {
-	ctx     context.Context
-	id      string // As stored.
-	msg     *message.Message
-	handler *handlertx.Handler
+	ctx    context.Context
+	id     string // As stored.
+	origin delivery.Origin
+	msg    *message.Message
+	err    error // The result.
+}
+
+func (j *job) applied() bool { return j.err == nil || errors.Is(j.err, errRepeat) }
+
+// newJob returns a job whose result is set if the message cannot be applied.
+func (c *consumer) newJob(ctx context.Context, msg *message.Message) *job {
+	id := cmp.Or(msg.UUID, msg.Metadata[wire.MessageID])
+	j := &job{ctx: ctx, id: storedID(id), origin: delivery.OriginOf(ctx), msg: msg}
+	j.origin.Service = storedID(cmp.Or(c.inbox.config.Service, j.origin.Service))
+	switch {
+	case id == "":
+		j.err = errNoID
+	case c.inbox.life.Err() != nil:
+		j.err = failure.Unhandled(failure.ErrClosed)
+	case ctx.Err() != nil:
+		j.err = fmt.Errorf("inboxmiddleware: the message's context had already ended (if Timeout runs inside Retry, set Retry.ResetContextOnRetry): %w", ctx.Err())
+	}
+	return j
 }
 
 // apply runs handler unless msg was applied before. It returns a panic as an
 // error, and leaves msg's context as it found it.
 func (c *consumer) apply(msg *message.Message, handler *handlertx.Handler) error {
 	ctx, op := c.place.Process(msg.Context(), msg)
-	err := c.dispatch(ctx, msg, handler)
+	j := c.newJob(ctx, msg)
+	err := j.err
+	switch {
+	case err != nil:
+	case c.groups != nil:
+		err = c.groups.apply(j, handler)
+	default:
+		c.attempt(ctx, []*job{j}, func(_ context.Context, tx *handlertx.Tx, _ []*job) (int, error) {
+			return 0, c.run(j, tx, handler)
+		})
+		err = j.err
+	}
+	if err = c.result(ctx, err); errors.Is(err, handlertx.ErrLeft) {
+		op.End(ctx, nil)
+	} else {
+		op.End(ctx, err)
+	}
+	return err
+}
+
+// result counts a repeat, which is a success.
+func (c *consumer) result(ctx context.Context, err error) error {
 	if errors.Is(err, errRepeat) {
 		c.place.Duplicate(ctx)
+		return nil
+	}
+	return err
+}
+
+// run calls the handler in tx and writes the messages that it returns.
+func (c *consumer) run(j *job, tx *handlertx.Tx, handler *handlertx.Handler) error {
+	return cmp.Or(handler.Run(j.ctx, tx, j.msg, c.inbox.config.Outbox), j.ctx.Err())
+}
+
+// work handles in tx the jobs that are no repeats. With an error it returns the
+// index of the job at fault, or unknown.
+type work func(ctx context.Context, tx *handlertx.Tx, fresh []*job) (culprit int, err error)
+
+const unknown = -1
+
+// attempt applies jobs, which have distinct ids and one service, in a transaction
+// of their own, and sets their results. One that the context already carries is
+// never joined, since it would commit after the ack. It returns the job at fault,
+// if that is known.
+func (c *consumer) attempt(ctx context.Context, jobs []*job, do work) (culprit *job) {
+	tx, fresh, err := c.begin(ctx, jobs)
+	if err == nil {
+		var at int
+		if at, err = c.commit(ctx, tx, fresh, do); at != unknown {
+			culprit = fresh[at]
+		}
+	}
+	if errors.Is(err, errUnanswered) && c.areMarked(ctx, fresh) {
 		err = nil
 	}
-	op.End(ctx, err)
-	return err
+	for _, j := range fresh {
+		j.err = err
+	}
+	return culprit
 }
 
-func (c *consumer) dispatch(ctx context.Context, msg *message.Message, handler *handlertx.Handler) error {
-	id := cmp.Or(msg.UUID, msg.Metadata[wire.MessageID])
-	switch {
-	case id == "":
-		return errNoID
-	case c.inbox.life.Err() != nil:
-		return failure.Outage(failure.ErrClosed)
-	case ctx.Err() != nil:
-		return fmt.Errorf("inboxmiddleware: the message's context had already ended (if Timeout runs inside Retry, set Retry.ResetContextOnRetry): %w", ctx.Err())
+// commit does the work and commits it. It closes tx.
+func (c *consumer) commit(ctx context.Context, tx *handlertx.Tx, fresh []*job, do work) (culprit int, err error) {
+	defer tx.Close(ctx)
+	if len(fresh) == 0 {
+		return unknown, nil
 	}
-	j := job{ctx: ctx, id: storedID(id), msg: msg, handler: handler}
-	if c.groups != nil {
-		return c.groups.apply(j)
+	if culprit, err = do(ctx, tx, fresh); err != nil {
+		return culprit, tx.Judge(ctx, err)
 	}
-	return c.alone(&j)
+	switch err = tx.Commit(ctx, ""); {
+	case err == nil:
+		return unknown, nil
+	case tx.Lost():
+		err = fmt.Errorf("%w: %w", errUnanswered, err)
+	default:
+		err = fmt.Errorf("inboxmiddleware: commit: %w", err)
+	}
+	return unknown, tx.Judge(ctx, err)
 }
 
-// alone applies a message in a transaction of its own. One that the context
-// already carries is never joined, since it would commit after the ack.
-func (c *consumer) alone(j *job) error {
-	tx, repeats, err := c.begin(j.ctx, []string{j.id})
-	if err != nil {
-		return err
+// areMarked reports whether a commit whose reply was lost has happened. Writing
+// the marks again, unlike reading them, waits for one that is still under way.
+func (c *consumer) areMarked(ctx context.Context, jobs []*job) bool {
+	tx, fresh, err := c.begin(ctx, jobs)
+	if err == nil {
+		tx.Close(ctx)
 	}
-	defer tx.Close(j.ctx)
-	if len(repeats) > 0 {
-		return errRepeat
-	}
-	if err := c.run(j, tx); err != nil {
-		return err
-	}
-	if err := tx.Commit(j.ctx); err != nil {
-		return c.judge(j, tx, fmt.Errorf("inboxmiddleware: commit: %w", err))
-	}
-	return nil
+	return len(fresh) == 0
 }
 
-// run calls the handler in tx and writes the messages that it returns. After
-// an error, tx must not commit.
-func (c *consumer) run(j *job, tx workspace) error {
-	err := j.handler.Run(j.ctx, tx, j.msg, c.inbox.config.Outbox)
-	return c.judge(j, tx, cmp.Or(err, j.ctx.Err()))
-}
+const (
+	// markTries bounds the tries that fail for a cause which should pass at once.
+	markTries = 10
+	// waitTries is how often a leased message waits for its mark before it makes
+	// room for other keys.
+	waitTries = 3
+)
 
-// maxCuts is how often a message may lose its connection at no cost.
-const maxCuts = 5
+// begin returns an open transaction that holds the marks of the fresh jobs. The
+// others get the result errRepeat. After an error all count as fresh.
+func (c *consumer) begin(ctx context.Context, jobs []*job) (tx *handlertx.Tx, fresh []*job, err error) {
+	lease := jobs[0].origin.Lease
+	for try := 1; ; try++ {
+		if tx, err = c.source.Acquire(ctx); err != nil {
+			return nil, jobs, fmt.Errorf("inboxmiddleware: %w", err)
+		}
+		mark := c.mark(jobs, &fresh)
+		if err = tx.Begin(ctx, handlertx.Options{Isolation: c.isolation, Lease: lease, First: []*pgx.QueuedQuery{mark}, Shared: c.grouped}); err == nil {
+			return tx, fresh, nil
+		}
+		tx.Close(ctx)
 
-// judge decides whether the failure of a run is an outage. pgx closes a
-// connection whose query is cancelled or runs out of time, which looks like
-// one. But an outage cuts a run once, and the next cannot begin until it is
-// over: a message that is cut again and again must use up its attempts.
-func (c *consumer) judge(j *job, tx workspace, err error) error {
-	if err == nil || !tx.Lost(j.ctx) {
-		return err
+		switch code := pgerr.Code(err); {
+		case code == pgerrcode.LockNotAvailable:
+			c.source.Evict()
+			if try == waitTries {
+				c.inbox.logger.Info("Another transaction holds a message's mark, waiting", watermill.LogFields{"consumer": c.name, "message_uuid": jobs[0].id})
+			}
+			if len(jobs) > 1 || lease > 0 && try >= waitTries {
+				return nil, jobs, failure.RetryAfter(failure.Unhandled(errHeld), min(lease/8, time.Second))
+			}
+		// Above read committed, this is what waiting for a copy that then commits
+		// looks like. A new snapshot sees its mark.
+		case code == pgerrcode.SerializationFailure && try < markTries:
+		// The pool's connections have been replaced.
+		case code == pgerrcode.ReadOnlySQLTransaction && try == 1:
+		default:
+			return nil, jobs, fmt.Errorf("inboxmiddleware: write the mark: %w", err)
+		}
 	}
-	if err = lostTo(j.ctx, err); !pgerr.IsOutage(err) || failure.IsPermanent(err) {
-		return err
-	}
-	if cuts := c.cuts.Get(j.id, func() *atomic.Int32 { return new(atomic.Int32) }).Add(1); cuts > maxCuts {
-		// Only the text is kept, since the error itself says outage.
-		return fmt.Errorf("%w, in %d runs of this message: %s", handlertx.ErrClosed, cuts, err.Error())
-	}
-	return err
-}
-
-// lostTo marks the error of a lost connection as an outage, unless the handler
-// was stopped or too slow.
-func lostTo(ctx context.Context, err error) error {
-	if ctx.Err() != nil || tooSlow(err) {
-		return err
-	}
-	return failure.Outage(err)
-}
-
-func tooSlow(err error) bool {
-	const idleInTransactionTimeout, transactionTimeout = "25P03", "25P04"
-	code := pgerr.Code(err)
-	return code == idleInTransactionTimeout || code == transactionTimeout ||
-		errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
 }

@@ -29,4 +29,7 @@ var (
 	errNoID = failure.Permanent(ErrNoMessageID)
 	// errRepeat is the outcome of a message that was applied before.
 	errRepeat = errors.New("inboxmiddleware: repeat")
+
+	errHeld       = errors.New("inboxmiddleware: another transaction holds the message's mark")
+	errUnanswered = errors.New("inboxmiddleware: the connection was lost at the commit")
 )

@@ -15,7 +15,7 @@ import (
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/internal/delivery"
-	"github.com/pgmill/pgmill/internal/pgerr"
+	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
@@ -27,7 +27,7 @@ func TestAnErrorRollsBackAndReachesTheTransport(t *testing.T) {
 		err := f.consume(mode, func(msg *message.Message) error { return errors.Join(writeID(msg), pgmill.Permanent(errBoom)) })(msg)
 		assert.ErrorIs(t, err, errBoom)
 		assert.True(t, pgmill.IsPermanent(err))
-		assert.False(t, pgerr.IsOutage(err))
+		assert.False(t, failure.IsUnhandled(err))
 		assert.Equal(t, err, delivery.Reason(delivered))
 		f.requireNothingApplied()
 	})
@@ -53,7 +53,7 @@ func TestASwallowedSQLErrorIsAFailure(t *testing.T) {
 			return nil
 		})(newMessage("m"))
 		assert.ErrorIs(t, err, inboxmiddleware.ErrTxUnusable)
-		assert.False(t, pgerr.IsOutage(err))
+		assert.False(t, failure.IsUnhandled(err))
 		f.requireNothingApplied()
 	})
 }
@@ -83,7 +83,7 @@ func TestAHandlerCannotEndOrBlockTheTransaction(t *testing.T) {
 			return writeID(msg)
 		})(newMessage("m"))
 		assert.ErrorIs(t, err, inboxmiddleware.ErrTxUnusable, name)
-		assert.False(t, pgerr.IsOutage(err), name)
+		assert.False(t, failure.IsUnhandled(err), name)
 		f.requireNothingApplied()
 	}
 }
@@ -131,10 +131,10 @@ func TestALostConnectionIsAnOutage(t *testing.T) {
 		})
 		during := handle(newMessage("m"))
 		assert.ErrorIs(t, during, errBoom)
-		assert.True(t, pgerr.IsOutage(during), "%v", during)
+		assert.True(t, failure.IsUnhandled(during), "%v", during)
 		concurrently(8, func(int) {
 			before := handle(newMessage("m"))
-			assert.True(t, pgerr.IsOutage(before), "%v", before)
+			assert.True(t, failure.IsUnhandled(before), "%v", before)
 		})
 		f.requireNothingApplied()
 	})
@@ -144,9 +144,9 @@ func TestALostReplyToTheCommitStillAppliesOnce(t *testing.T) {
 	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
 		proxy := f.behindProxy(inboxmiddleware.Config{})
 		handle := f.consume(mode, writeID)
-		proxy.CutAtCommit()
-		err := handle(newMessage("m"))
-		assert.True(t, pgerr.IsOutage(err), "%v", err)
+		cut := proxy.CutAtCommit()
+		assert.NoError(t, handle(newMessage("m")), "the mark shows that it has committed")
+		receive(t, cut)
 		require.NoError(t, handle(newMessage("m")))
 		assert.Equal(t, []string{"m"}, f.effects())
 	})
@@ -167,7 +167,7 @@ func TestASlowHandlerFailsWhereverTimeoutStands(t *testing.T) {
 		} {
 			err := handle(newMessage("m"))
 			assert.Error(t, err)
-			assert.False(t, pgerr.IsOutage(err), "%v", err)
+			assert.False(t, failure.IsUnhandled(err), "%v", err)
 		}
 		f.requireNothingApplied()
 	})
@@ -184,7 +184,7 @@ func TestAHandlerThatHidesItsOwnQueryTimeoutFailsInTheEnd(t *testing.T) {
 		var err error
 		testenv.Eventually(t, "a failure that uses up an attempt", func() bool {
 			err = handle(newMessage("m"))
-			return !pgerr.IsOutage(err)
+			return !failure.IsUnhandled(err)
 		})
 		assert.ErrorContains(t, err, "boom")
 		f.requireNothingApplied()

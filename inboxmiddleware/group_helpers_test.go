@@ -2,9 +2,7 @@ package inboxmiddleware_test
 
 import (
 	"context"
-	"errors"
 	"sync"
-	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
@@ -33,22 +31,6 @@ type grouper struct {
 
 func (f *fixture) grouper() grouper {
 	return grouper{f, f.Middleware("test", inboxmiddleware.Grouped())}
-}
-
-// inTurn shows the consumer handlers of two statements, after which it runs all in turn.
-func (g grouper) inTurn() grouper {
-	g.allSucceed(g.together(func(msg *message.Message) error {
-		return errors.Join(writeID(msg), writeID(msg))
-	}, messagesWith("x", "y")...))
-	g.exec(`delete from effects; delete from pgmill.inbox`)
-	return g
-}
-
-func inBothStyles(t *testing.T, test func(t *testing.T, g grouper)) {
-	t.Parallel()
-	f := newFixture(t, oneTransaction)
-	f.run("side by side", oneTransaction, func(t *testing.T, f *fixture) { test(t, f.grouper()) })
-	f.run("in turn", oneTransaction, func(t *testing.T, f *fixture) { test(t, f.grouper().inTurn()) })
 }
 
 // together makes the messages one group, in the order given, by keeping the

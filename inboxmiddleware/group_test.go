@@ -18,35 +18,35 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/inboxmiddleware"
-	"github.com/pgmill/pgmill/internal/pgerr"
+	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
 func TestAGroupSharesOneTransactionAndAcksAfterItsCommit(t *testing.T) {
-	inBothStyles(t, func(t *testing.T, g grouper) {
-		require.NoError(t, g.consume("pgx", func(*message.Message) error { return nil })(newMessage("old")))
-		last, proceed := make(chan struct{}), make(chan struct{})
-		var hooks atomic.Int32
-		results := g.together(func(msg *message.Message) error {
-			txctx.From(msg.Context()).AfterCommit(nil, func(context.Context, txctx.Exec) { hooks.Add(1) })
-			if msg.UUID == "c" {
-				close(last)
-				<-proceed
-			}
-			return writeID(msg)
-		}, messagesWith("b", "old", "a", "b", "c")...)
-
-		receive(t, last)
-		assert.Empty(t, g.effects())
-		for _, result := range results {
-			assert.Empty(t, result)
+	t.Parallel()
+	g := newFixture(t, oneTransaction).grouper()
+	require.NoError(t, g.consume("pgx", func(*message.Message) error { return nil })(newMessage("old")))
+	last, proceed := make(chan struct{}), make(chan struct{})
+	var hooks atomic.Int32
+	results := g.together(func(msg *message.Message) error {
+		txctx.From(msg.Context()).AfterCommit(nil, func(context.Context, txctx.Exec) { hooks.Add(1) })
+		if msg.UUID == "c" {
+			close(last)
+			<-proceed
 		}
-		close(proceed)
-		g.allSucceed(results)
-		assert.ElementsMatch(t, []string{"a", "b", "c"}, g.effects())
-		assert.Equal(t, 1, scalar[int](g.fixture, `select count(distinct tx::text) from effects`))
-		assert.EqualValues(t, 3, hooks.Load())
-	})
+		return writeID(msg)
+	}, messagesWith("b", "old", "a", "b", "c")...)
+
+	receive(t, last)
+	assert.Empty(t, g.effects())
+	for _, result := range results {
+		assert.Empty(t, result)
+	}
+	close(proceed)
+	g.allSucceed(results)
+	assert.ElementsMatch(t, []string{"a", "b", "c"}, g.effects())
+	assert.Equal(t, 1, scalar[int](g.fixture, `select count(distinct tx::text) from effects`))
+	assert.EqualValues(t, 3, hooks.Load())
 }
 
 func TestGroupSizeBoundsAGroup(t *testing.T) {
@@ -54,30 +54,6 @@ func TestGroupSizeBoundsAGroup(t *testing.T) {
 	g := newFixture(t, inboxmiddleware.Config{GroupTransactions: 1, GroupSize: 2}).grouper()
 	g.allSucceed(g.together(writeID, messagesWith("a", "b", "c", "d", "e")...))
 	assert.Equal(t, 3, scalar[int](g.fixture, `select count(distinct tx::text) from effects`))
-}
-
-// On their first run all three draw a number before any reads it.
-func TestHandlersThatInterleavedAreRunAgainInTurn(t *testing.T) {
-	t.Parallel()
-	g := newFixture(t, oneTransaction).grouper()
-	g.exec(`create table counter as select 0 as n`)
-	var runs atomic.Int32
-	var drawn sync.WaitGroup
-	drawn.Add(3)
-	draw := func(msg *message.Message) error {
-		err := inTx(msg.Context(), `update counter set n = n + $1`, 1)
-		if runs.Add(1) <= 3 {
-			drawn.Done()
-			drawn.Wait()
-		}
-		err = errors.Join(err, inTx(msg.Context(), `insert into effects (what) select n from counter`))
-		assert.NoError(t, err)
-		return err
-	}
-	g.allSucceed(g.together(draw, messagesWith("a", "b", "c")...))
-	g.allSucceed(g.together(draw, messagesWith("d", "e")...))
-	assert.Equal(t, []string{"1", "2", "3", "4", "5"}, g.effects())
-	assert.EqualValues(t, 3+3+2, runs.Load(), "only the first group runs twice")
 }
 
 func TestOneFailureDoesNotFailItsGroup(t *testing.T) {
@@ -111,7 +87,7 @@ func TestOneFailureDoesNotFailItsGroup(t *testing.T) {
 			for i, result := range results {
 				err := receive(t, result)
 				assert.Equal(t, ids[i] == "bad", err != nil, "%s: %v", ids[i], err)
-				assert.False(t, pgerr.IsOutage(err), "%v", err)
+				assert.False(t, failure.IsUnhandled(err), "%v", err)
 			}
 			assert.ElementsMatch(t, []string{"a", "b", "c", "d"}, f.effects())
 			assert.Equal(t, []string{"a", "b", "c", "d"}, f.marked())
@@ -120,23 +96,23 @@ func TestOneFailureDoesNotFailItsGroup(t *testing.T) {
 }
 
 func TestACommitInsideAScriptLosesAndDoublesNoNeighbour(t *testing.T) {
-	inBothStyles(t, func(t *testing.T, g grouper) {
-		results := g.together(func(msg *message.Message) error {
-			if msg.UUID == "bad" {
-				return inTx(msg.Context(), `select 1; commit`)
-			}
-			return writeID(msg)
-		}, messagesWith("a", "bad", "b", "c")...)
-		assert.ErrorContains(t, receive(t, results[1]), "only the inbox may commit")
-		g.allSucceed(slices.Delete(results, 1, 2))
-		assert.ElementsMatch(t, []string{"a", "b", "c"}, g.effects())
-		assert.Equal(t, []string{"a", "b", "c"}, g.marked())
-	})
+	t.Parallel()
+	g := newFixture(t, oneTransaction).grouper()
+	results := g.together(func(msg *message.Message) error {
+		if msg.UUID == "bad" {
+			return inTx(msg.Context(), `select 1; commit`)
+		}
+		return writeID(msg)
+	}, messagesWith("a", "bad", "b", "c")...)
+	assert.ErrorContains(t, receive(t, results[1]), "only pgmill may commit")
+	g.allSucceed(slices.Delete(results, 1, 2))
+	assert.ElementsMatch(t, []string{"a", "b", "c"}, g.effects())
+	assert.Equal(t, []string{"a", "b", "c"}, g.marked())
 }
 
 func TestAMessageCancelledWhileItsGroupRunsIsLeftOut(t *testing.T) {
 	t.Parallel()
-	g := newFixture(t, oneTransaction).grouper().inTurn()
+	g := newFixture(t, oneTransaction).grouper()
 	ctx, cancel := context.WithCancel(t.Context())
 	results := g.together(func(msg *message.Message) error {
 		assert.NotEqual(t, "gone", msg.UUID)
@@ -151,7 +127,7 @@ func TestAMessageCancelledWhileItsGroupRunsIsLeftOut(t *testing.T) {
 func TestADeadlockInAGroupIsNotHeldAgainstItsVictim(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, oneTransaction)
-	g := f.grouper().inTurn()
+	g := f.grouper()
 	other, err := f.observer.Begin(t.Context())
 	require.NoError(t, err)
 	defer other.Rollback(t.Context())

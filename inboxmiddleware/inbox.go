@@ -2,12 +2,14 @@ package inboxmiddleware
 
 import (
 	"context"
+	"database/sql"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/prune"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
@@ -28,8 +30,9 @@ type Inbox struct {
 	cancel context.CancelFunc
 	pruner sync.WaitGroup
 
-	mu     sync.Mutex // Guards groups, and lets one Close run at a time.
-	groups []*groups
+	mu      sync.Mutex // Guards the fields below, and lets one Close run at a time.
+	groups  []*groups
+	sources map[*sql.DB]*handlertx.DB // That of nil gives pgx transactions.
 }
 
 // NewInbox checks the schema and, if Config.Retention is set, starts pruning.
@@ -53,7 +56,7 @@ func NewInbox(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter)
 	}
 	in := &Inbox{
 		pool: pool, side: sidepool.Open(pool), schema: s, config: config, logger: logger,
-		markOne: s.SQL(markOneSQL), markMany: s.SQL(markManySQL),
+		markOne: s.SQL(markOneSQL), markMany: s.SQL(markManySQL), sources: map[*sql.DB]*handlertx.DB{},
 	}
 	in.life, in.cancel = context.WithCancel(context.Background())
 	if config.Retention > 0 {
@@ -77,6 +80,9 @@ func (in *Inbox) Close() error {
 	in.cancel()
 	for _, g := range in.groups {
 		g.Close()
+	}
+	for _, source := range in.sources {
+		source.Close()
 	}
 	in.pruner.Wait()
 	in.side.Close()

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -17,26 +18,18 @@ import (
 )
 
 const (
-	// A conflict waits for the transaction that wrote the mark, and writes nothing.
-	markOneSQL = `insert into {{schema}}.inbox (consumer, message_id) values ($1::text, $2::text) on conflict do nothing`
+	markOneSQL  = `select {{schema}}.mark_message($1::text, $2::text, $3::text)`
+	markManySQL = `select array(select {{schema}}.mark_messages($1::text, $2::text, $3::text[]))`
 
-	// markManySQL returns the ids that were marked already. Every group takes
-	// its marks in one order, so two that overlap cannot deadlock.
-	markManySQL = `
-		with marked as (
-			insert into {{schema}}.inbox (consumer, message_id)
-			select $1::text, id from unnest($2::text[]) as id order by id collate "C"
-			on conflict do nothing
-			returning message_id)
-		select unnest($2::text[]) except select message_id from marked`
-
-	marksSQL = `select consumer, applied_at from {{schema}}.inbox where message_id = $1::text order by applied_at, consumer`
+	marksSQL = `
+		select consumer, service, applied_at from {{schema}}.inbox, unnest(coalesce(services, '{""}')) as service
+		where message_id = $1::text order by applied_at, consumer, service`
 )
 
 // Together these stay well inside a btree entry.
 const (
-	maxID       = 512
-	maxConsumer = 255
+	maxID   = 512
+	maxName = 255
 )
 
 const hashPrefix = "sha256:"
@@ -51,10 +44,52 @@ func storedID(id string) string {
 	return hashPrefix + hex.EncodeToString(sum[:])
 }
 
+// mark returns the statement that marks jobs. It sets fresh to those that had no
+// mark, and gives the others the result errRepeat.
+func (c *consumer) mark(jobs []*job, fresh *[]*job) *pgx.QueuedQuery {
+	service := jobs[0].origin.Service
+	if len(jobs) == 1 {
+		q := &pgx.QueuedQuery{SQL: c.inbox.markOne, Arguments: []any{c.name, service, jobs[0].id}}
+		q.QueryRow(func(row pgx.Row) error {
+			var marked bool
+			err := row.Scan(&marked)
+			*fresh = sift(jobs, func(*job) bool { return !marked })
+			return err
+		})
+		return q
+	}
+	ids := make([]string, len(jobs))
+	for i, j := range jobs {
+		ids[i] = j.id
+	}
+	q := &pgx.QueuedQuery{SQL: c.inbox.markMany, Arguments: []any{c.name, service, ids}}
+	q.QueryRow(func(row pgx.Row) error {
+		var repeats []string
+		err := row.Scan(&repeats)
+		*fresh = sift(jobs, func(j *job) bool { return slices.Contains(repeats, j.id) })
+		return err
+	})
+	return q
+}
+
+func sift(jobs []*job, isRepeat func(*job) bool) (fresh []*job) {
+	for _, j := range jobs {
+		if isRepeat(j) {
+			j.err = errRepeat
+		} else {
+			fresh = append(fresh, j)
+		}
+	}
+	return fresh
+}
+
 // Mark records that a consumer has applied a message.
 type Mark struct {
 	Consumer string
-	// AppliedAt is when the transaction that applied it began.
+	// Service is empty if the mark counts for every service.
+	Service string
+	// AppliedAt is when the transaction that applied it began. Where services have
+	// a consumer of the same name, it is the latest of their times.
 	AppliedAt time.Time
 }
 

@@ -131,6 +131,16 @@ func (h Handler) reading(contracts *envelopemarshal.Marshaler) message.HandlerFu
 // Names returns the stable names that have a handler, sorted.
 func (r *Receiver) Names() []string { return slices.Sorted(maps.Keys(r.Versions())) }
 
+// Consumers returns the names of the consumers that handle a stable name, sorted.
+func (r *Receiver) Consumers(name string) []string {
+	var consumers []string
+	for _, route := range r.routesOf(name) {
+		consumers = append(consumers, route.consumer.name)
+	}
+	slices.Sort(consumers)
+	return slices.Compact(consumers)
+}
+
 // Versions returns each of those names with every version that one of its
 // handlers can read, oldest first.
 func (r *Receiver) Versions() map[string][]int {
@@ -158,6 +168,7 @@ func (r *Receiver) Handle(msg *message.Message) error { return r.handle(msg, fal
 func (r *Receiver) HandleBound(msg *message.Message) error { return r.handle(msg, true) }
 
 func (r *Receiver) handle(msg *message.Message, bound bool) (err error) {
+	leaveOuterInbox(msg)
 	ctx := delivery.Ensure(msg)
 	name := msg.Metadata[wire.Name]
 	switch routes := r.routesOf(name); {
@@ -185,7 +196,7 @@ func (r *Receiver) offer(msg *message.Message, name string, routes []route) erro
 	}
 	var errs []error
 	for _, route := range routes {
-		if err := route.consumer.apply(msg, route.handle); err != nil {
+		if err := route.consumer.apply(msg, route.handle); err != nil && !errors.Is(err, handlertx.ErrLeft) {
 			errs = append(errs, fmt.Errorf("%s: %w", route.consumer.name, err))
 		}
 	}

@@ -2,8 +2,11 @@ package inboxmiddleware
 
 import (
 	"cmp"
+	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -15,42 +18,118 @@ import (
 
 var _ message.Publisher = (*Receiver)(nil)
 
+// lastWords is how long Publish waits for handlers after their context has ended.
+const lastWords = 250 * time.Millisecond
+
+var errStillRunning = errors.New("inboxmiddleware: a handler has ignored the end of its context")
+
 // Publish hands messages to their handlers, and returns nil once all have
-// committed. As a destination of the outbox's forwarder, that makes a durable
-// road with no queue. A name that no handler wants is skipped.
+// committed. As a destination of the outbox's forwarder, that delivers durably
+// with no queue. A name that no handler wants is skipped.
 //
 // Keys are handled side by side. Each goes in the order given and stops at its
-// first failure. The error tells the forwarder how each message fared.
+// first failure. The error tells the forwarder how each message fared, also when
+// their context ends first, so that it keeps what was finished.
 func (r *Receiver) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return nil
 	}
-	if _, tx, err := txctx.OfMessages(messages); err != nil {
+	ctx, tx, err := txctx.OfMessages(messages)
+	if err != nil {
 		return err
 	} else if tx != nil {
 		return failure.Config("Receiver.Publish", "the message's context has a transaction, and handlers would commit before it does; publish to an outbox that is forwarded to the Receiver")
 	}
-	lanes := r.byKey(messages)
-	results := make(failure.Each, len(messages))
-	var taken atomic.Int64
-	work := func() {
-		for next := taken.Add(1); next <= int64(len(lanes)); next = taken.Add(1) {
-			failed := false
-			for _, i := range lanes[next-1] {
-				if results[i] = failure.ErrSkipped; !failed {
-					results[i] = r.publish(topic, messages[i])
-					failed = results[i] != nil
-				}
+	p := &publication{receiver: r, topic: topic, messages: messages, lanes: r.byKey(messages)}
+	p.results = slices.Repeat(failure.Each{failure.ErrSkipped}, len(messages))
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		var workers sync.WaitGroup
+		for range min(len(p.lanes), r.config.Concurrency) {
+			workers.Go(p.work)
+		}
+		workers.Wait()
+	}()
+	select {
+	case <-done:
+	case <-ctx.Done():
+		select {
+		case <-done:
+		case <-time.After(lastWords):
+		}
+	}
+	return p.end()
+}
+
+// ReportsEach tells the outbox's forwarder that the error of outer's Publish has a
+// result for each message. It may not if outer only wraps a Receiver.
+func (r *Receiver) ReportsEach(outer message.Publisher) bool {
+	_, ok := outer.(*Receiver)
+	return ok
+}
+
+// publication is one call of Publish.
+type publication struct {
+	receiver *Receiver
+	topic    string
+	lanes    [][]int
+	taken    atomic.Int64 // Lanes.
+
+	mu       sync.Mutex         // Guards the fields below.
+	messages []*message.Message // Nil once Publish has returned.
+	results  failure.Each
+}
+
+func (p *publication) work() {
+	for next := p.taken.Add(1); next <= int64(len(p.lanes)); next = p.taken.Add(1) {
+		for _, i := range p.lanes[next-1] {
+			if !p.handle(i) {
+				break
 			}
 		}
 	}
-	var workers sync.WaitGroup
-	for range min(len(lanes), r.config.Concurrency) - 1 {
-		workers.Go(work)
+}
+
+// handle reports whether a message was applied.
+func (p *publication) handle(i int) bool {
+	msg := p.start(i)
+	if msg == nil {
+		return false
 	}
-	work()
-	workers.Wait()
-	return results.Err()
+	name := cmp.Or(msg.Metadata[wire.Name], p.topic)
+	err := p.receiver.offer(msg, name, p.receiver.routesOf(name))
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.results[i] = err
+	return err == nil
+}
+
+// start returns a copy of a message, which the caller may be giving to other
+// publishers too, or nil if there is no time left for it.
+func (p *publication) start(i int) *message.Message {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.messages == nil {
+		return nil
+	}
+	ctx := p.messages[i].Context()
+	if err := ctx.Err(); err != nil {
+		p.results[i] = failure.Unhandled(err)
+		return nil
+	}
+	p.results[i] = errStillRunning
+	msg := p.messages[i].Copy()
+	msg.SetContext(delivery.Begin(ctx, msg))
+	return msg
+}
+
+// end returns the results so far, and lets no further message start.
+func (p *publication) end() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.messages = nil
+	return slices.Clone(p.results).Err()
 }
 
 // byKey returns the messages' indexes in lanes. One without a key has its own.
@@ -67,18 +146,6 @@ func (r *Receiver) byKey(messages []*message.Message) [][]int {
 		}
 	}
 	return lanes
-}
-
-func (r *Receiver) publish(topic string, published *message.Message) error {
-	// A message that the batch had no time left for has not failed.
-	if err := published.Context().Err(); err != nil {
-		return failure.Outage(err)
-	}
-	// The caller may be giving the same message to other publishers.
-	msg := published.Copy()
-	msg.SetContext(delivery.Begin(published.Context(), msg))
-	name := cmp.Or(msg.Metadata[wire.Name], topic)
-	return r.offer(msg, name, r.routesOf(name))
 }
 
 // Close does nothing: a Receiver holds nothing but its callers' inboxes.

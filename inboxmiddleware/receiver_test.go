@@ -19,7 +19,7 @@ import (
 	"github.com/pgmill/pgmill/envelopemarshal"
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/internal/delivery"
-	"github.com/pgmill/pgmill/internal/pgerr"
+	"github.com/pgmill/pgmill/internal/failure"
 )
 
 type (
@@ -165,7 +165,7 @@ func TestPublishKeepsOrderAndStopsAKeyAtItsFirstFailure(t *testing.T) {
 
 		err := r.Publish("parcels.moved", batch...)
 		assert.ErrorIs(t, err, errBoom)
-		assert.False(t, pgerr.IsOutage(err))
+		assert.False(t, failure.IsUnhandled(err))
 		assert.Equal(t, []string{"a1"}, of("a"))
 		assert.Equal(t, []string{"b1", "b2", "b3"}, of("b"))
 		assert.ElementsMatch(t, []string{"1", "3"}, of(""), "messages without a key hold nothing back")

@@ -1,5 +1,3 @@
-// Package handlertx runs a Watermill handler inside a transaction that pgmill
-// commits, and makes sure that no failure of the handler's passes for a success.
 package handlertx
 
 import (
@@ -15,37 +13,41 @@ import (
 	"github.com/pgmill/pgmill/internal/txctx"
 )
 
-// Errors that the public packages export.
-var (
-	ErrNoOutbox = errors.New("pgmill: the handler returned messages, but Config.Outbox is not set")
-	ErrUnusable = errors.New("pgmill: the handler left the transaction unusable")
-	ErrOrder    = errors.New("pgmill: wrong order of middleware")
-)
-
-// ErrNoTopic means that returned messages have nowhere to go.
-var ErrNoTopic = failure.Config("publish topic", "the handler returned messages, but was added to the router without one")
-
-var errNacked = errors.New("pgmill: the handler nacked the message")
-
-// Panic carries a handler's panic past the rollback.
-type Panic struct {
-	Value any
-	stack []byte
+// Call calls handle with the transaction in its context. After an error, which
+// may be a *[Panic], the transaction must not commit.
+func (t *Tx) Call(ctx context.Context, handle func(context.Context) error) error {
+	return t.call(ctx, &run{}, func(r *run) error { return handle(r) })
 }
 
-func (p *Panic) Error() string {
-	return fmt.Sprintf("pgmill: the handler panicked: %v\n%s", p.Value, p.stack)
+func (t *Tx) call(ctx context.Context, r *run, handle func(*run) error) (err error) {
+	if t.sqlConn != nil {
+		var interrupt context.CancelCauseFunc
+		ctx, interrupt = context.WithCancelCause(ctx)
+		defer interrupt(nil)
+		t.mu.Lock()
+		t.watch.interrupt = interrupt
+		t.mu.Unlock()
+	}
+	r.Context = txctx.With(ctx, t.shared)
+	defer func() {
+		r.over.Store(true)
+		if value := recover(); value != nil {
+			err = &Panic{value, debug.Stack()}
+		}
+	}()
+	err = failure.Safe(handle(r))
+
+	unusable := t.usable()
+	switch {
+	case errors.Is(context.Cause(ctx), errExhausted):
+		return explained(errExhausted, err)
+	case err == nil || errors.Is(unusable, ErrEnded):
+		return explained(unusable, err)
+	}
+	return explained(t.shared.Spoiled(), err)
 }
 
-// Tx is a transaction as far as running one handler goes.
-type Tx interface {
-	// Shared is what the handler finds in its context.
-	Shared() *txctx.Tx
-	// Usable returns an error if the handler has left it unable to commit.
-	Usable() error
-}
-
-// Handler is a handler, with whatever middleware runs inside its transaction.
+// Handler is a router's handler, with whatever middleware runs inside its transaction.
 type Handler struct {
 	Next message.HandlerFunc
 	// cleared records that the handler was seen to run with no Retry around it.
@@ -53,39 +55,40 @@ type Handler struct {
 	cleared atomic.Bool
 }
 
-// Run calls the handler in tx, and writes the messages that it returns to
-// outbox. After an error, which may be a *[Panic], tx must not commit. msg's
-// context is left as it was found.
-func (h *Handler) Run(ctx context.Context, tx Tx, msg *message.Message, outbox message.Publisher) (err error) {
+// Run is [Tx.Call] for a message. It writes the messages that the handler returns
+// to outbox, and leaves msg's context as it found it.
+func (h *Handler) Run(ctx context.Context, in runnable, msg *message.Message, outbox message.Publisher) error {
+	tx := in.self()
 	defer msg.SetContext(msg.Context())
-	defer func() {
-		if value := recover(); value != nil {
-			err = &Panic{value, debug.Stack()}
+	return tx.call(ctx, &run{id: msg.UUID}, func(r *run) error {
+		msg.SetContext(r)
+		produced, err := h.callWatched(r, msg)
+		// An inner Timeout leaves its context on the message.
+		if late := msg.Context().Err(); errors.Is(late, context.DeadlineExceeded) && !errors.Is(err, late) {
+			if err == nil {
+				return late
+			}
+			return fmt.Errorf("%w (%w)", err, late)
 		}
-	}()
-	ctx = txctx.With(ctx, tx.Shared())
-	msg.SetContext(ctx)
-
-	produced, err := h.call(msg)
-	// An inner Timeout leaves its context on the message.
-	if late := msg.Context().Err(); errors.Is(late, context.DeadlineExceeded) && !errors.Is(err, late) {
-		if err == nil {
-			return late
+		if err != nil {
+			return err
 		}
-		return fmt.Errorf("%w (%w)", err, late)
-	}
-	if err != nil {
-		return err
-	}
-	select {
-	case <-msg.Nacked():
-		return errNacked
-	default:
-	}
-	if err := tx.Usable(); err != nil || len(produced) == 0 {
-		return err
-	}
-	return publish(ctx, outbox, produced)
+		select {
+		case <-msg.Nacked():
+			return errNacked
+		default:
+		}
+		switch {
+		case len(produced) > 0:
+			if err := tx.usable(); err != nil {
+				return err
+			}
+			return publish(r, outbox, produced)
+		case r.left.Load() && !r.asked.Load():
+			return ErrLeft
+		}
+		return nil
+	})
 }
 
 // publish does inside the transaction what the router would do after it.

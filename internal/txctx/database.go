@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"strings"
 	"sync"
 	"weak"
 
@@ -39,8 +40,10 @@ func (t *Tx) Require(ctx context.Context, pool *pgxpool.Pool) error {
 		return fmt.Errorf("pgmill: identify the transaction's database: %w", err)
 	}
 	if !same {
+		known, _ := identityOf(pool)(ctx, false)
+		_, name, _ := strings.Cut(known, "/")
 		return fmt.Errorf("%w than %q, so they cannot commit together; write to an outbox in the transaction's database, or use pgmill.WithoutTx",
-			ErrOtherDatabase, pool.Config().ConnConfig.Database)
+			ErrOtherDatabase, name)
 	}
 	return nil
 }

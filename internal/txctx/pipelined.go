@@ -28,7 +28,7 @@ func (t *Tx) Defer(size int, query string, args func() []any) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// In any other state the write fails, and should say so at once.
-	if conn := p.conn.PgConn(); p.direct || p.size+size > maxDeferred || conn.IsClosed() || conn.IsBusy() || p.tx != nil && conn.TxStatus() != inTransaction {
+	if conn := p.conn.PgConn(); p.direct || p.size+size > maxDeferred || conn.IsClosed() || conn.IsBusy() || p.begun && conn.TxStatus() != inTransaction {
 		return false
 	}
 	p.deferred, p.size = append(p.deferred, &pgx.QueuedQuery{SQL: query, Arguments: args()}), p.size+size
@@ -38,23 +38,36 @@ func (t *Tx) Defer(size int, query string, args func() []any) bool {
 // Postgres's transaction statuses.
 const idle, inTransaction = 'I', 'T'
 
-// pipelined is the pgx.Tx of Run. It saves two round trips, which are half of a
-// short transaction: BEGIN goes with a first Exec, and deferred writes go with
-// COMMIT. Every statement still sees all that came before it.
+// pipelined is the pgx.Tx of the transactions that pgmill commits: those of Run,
+// and those lent to handlers. It saves two round trips, which are half of a short
+// transaction: BEGIN goes with a first Exec, and deferred writes go with COMMIT.
+// Every statement still sees all that came before it.
 type pipelined struct {
-	ctx     context.Context // Of Run. One statement's deadline must not fail another.
+	ctx     context.Context // Of the transaction. One statement's deadline must not fail another.
 	pool    *pgxpool.Pool
 	options pgx.TxOptions
+	loan    *Loan      // Nil in Run.
+	parent  *pipelined // The transaction in which this is a savepoint, if any.
 
-	mu       sync.Mutex // Guards the fields below.
-	pooled   *pgxpool.Conn
-	conn     *pgx.Conn // Of pooled.
-	tx       pgx.Tx    // Nil until begun.
+	mu sync.Mutex // Guards the fields below.
+	// Tx refuses all use before the beginning and after the end. It is embedded
+	// because pgx may add methods to the interface.
+	pgx.Tx
+	begun    bool
+	pooled   *pgxpool.Conn // Nil if lent.
+	conn     *pgx.Conn
 	deferred []*pgx.QueuedQuery
 	size     int
 	direct   bool  // Nothing may wait or be batched, as when the connection can be reached past this wrapper.
-	err      error // Of a BEGIN or a deferred write. It has closed the transaction.
+	err      error // Why the transaction was closed early: BEGIN or a deferred write failed, or its borrower ended it.
 }
+
+// closed is a transaction that refuses all use.
+var closed = func() pgx.Tx {
+	b := &pgx.Batch{}
+	b.BeginTx(pgx.TxOptions{})
+	return pgx.FailedBatchResults(b, pgx.ErrTxClosed).Tx()
+}()
 
 // acquire takes a connection, on which nothing has begun.
 func (p *pipelined) acquire() error {
@@ -81,27 +94,37 @@ func hidesBatches(conn *pgx.Conn) bool {
 // send sends whatever waits and then more, in one round trip.
 func (p *pipelined) send(ctx context.Context, more ...*pgx.QueuedQuery) error {
 	b := &pgx.Batch{}
-	if p.tx == nil {
+	if !p.begun {
 		b.BeginTx(p.options)
 	}
 	b.QueuedQueries = append(append(b.QueuedQueries, p.deferred...), more...)
 	p.deferred, p.size = nil, 0
 	results := p.conn.SendBatch(ctx, b)
-	if p.tx == nil {
-		p.tx = results.Tx()
+	if !p.begun {
+		p.Tx, p.begun = results.Tx(), true
 	}
 	return results.Close()
 }
 
 // ready returns the transaction, with nothing waiting.
 func (p *pipelined) ready(direct bool) pgx.Tx {
+	if p.parent != nil && p.parent.ready(true) == closed {
+		return closed
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var err error
-	if len(p.deferred) > 0 {
+	switch {
+	case p.loan != nil && p.Tx != closed && p.conn.PgConn().TxStatus() == idle:
+		// It was ended in SQL. pgx would carry on, and each statement would commit by itself.
+		err = p.loan.Refusal
+	case len(p.deferred) > 0:
 		err = p.send(p.ctx)
-	} else if p.tx == nil {
-		p.tx, err = p.conn.BeginTx(p.ctx, p.options)
+	case !p.begun:
+		var tx pgx.Tx
+		if tx, err = p.conn.BeginTx(p.ctx, p.options); err == nil {
+			p.Tx, p.begun = tx, true
+		}
 	}
 	if err != nil {
 		p.err = err
@@ -110,17 +133,15 @@ func (p *pipelined) ready(direct bool) pgx.Tx {
 		_ = p.conn.Close(p.ctx)
 	}
 	p.direct = p.direct || direct
-	return p.tx
+	return p.Tx
 }
 
 // end rolls back whatever is open, and leaves a transaction that refuses all use.
 func (p *pipelined) end(ctx context.Context) (err error) {
-	if p.tx != nil && p.conn.PgConn().TxStatus() != idle {
-		err = p.tx.Rollback(ctx)
+	if p.begun && p.conn.PgConn().TxStatus() != idle {
+		err = p.Tx.Rollback(ctx)
 	}
-	b := &pgx.Batch{}
-	b.BeginTx(p.options)
-	p.tx, p.deferred, p.direct = pgx.FailedBatchResults(b, pgx.ErrTxClosed).Tx(), nil, true
+	p.Tx, p.begun, p.deferred, p.direct = closed, true, nil, true
 	return err
 }
 
@@ -136,7 +157,7 @@ func (p *pipelined) explain(err error) error {
 
 func (p *pipelined) Exec(ctx context.Context, sql string, args ...any) (tag pgconn.CommandTag, err error) {
 	// A batch takes neither a script nor options.
-	if len(args) > 0 && !strings.Contains(sql, ";") && !slices.ContainsFunc(args, isMode) {
+	if p.loan == nil && len(args) > 0 && !strings.Contains(sql, ";") && !slices.ContainsFunc(args, isMode) {
 		first := &pgx.QueuedQuery{SQL: sql, Arguments: args}
 		first.Exec(func(result pgconn.CommandTag) error {
 			tag = result
@@ -146,7 +167,14 @@ func (p *pipelined) Exec(ctx context.Context, sql string, args ...any) (tag pgco
 			return tag, err
 		}
 	}
-	return p.ready(false).Exec(ctx, sql, args...)
+	tag, err = p.ready(false).Exec(ctx, sql, args...)
+	if p.loan != nil && err == nil && tag.String() == "ROLLBACK" {
+		// That is also the tag of a rollback to a savepoint, which is allowed.
+		if _, gone := p.ready(false).Exec(ctx, p.loan.Proof); gone != nil {
+			return tag, p.refuse()
+		}
+	}
+	return tag, err
 }
 
 func isMode(arg any) bool {
@@ -159,19 +187,19 @@ func isMode(arg any) bool {
 func (p *pipelined) beginWith(ctx context.Context, first *pgx.QueuedQuery) (sent bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.tx != nil || len(p.deferred) > 0 || p.direct {
+	if p.begun || len(p.deferred) > 0 || p.direct {
 		return false, nil
 	}
 	err = p.send(ctx, first)
 	switch {
 	case err == nil:
 	case !p.conn.IsClosed() && p.conn.PgConn().TxStatus() == idle:
-		p.tx = nil
+		p.Tx, p.begun = closed, false
 		return false, nil
 	case p.conn.IsClosed() && ctx.Err() == nil && errors.As(err, new(pgx.ErrPreprocessingBatch)):
 		// pgx drops the connection of a batch whose arguments it cannot encode,
 		// where a plain transaction would carry on.
-		p.tx = nil
+		p.Tx, p.begun = closed, false
 		p.pooled.Release()
 		if p.err = p.acquire(); p.err == nil {
 			return false, nil
@@ -182,11 +210,17 @@ func (p *pipelined) beginWith(ctx context.Context, first *pgx.QueuedQuery) (sent
 }
 
 func (p *pipelined) Commit(ctx context.Context) error {
+	switch {
+	case p.parent != nil:
+		return p.ready(false).Commit(ctx)
+	case p.loan != nil:
+		return p.refuse()
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.direct = true
-	if p.tx != nil && len(p.deferred) == 0 {
-		return p.tx.Commit(ctx)
+	if p.begun && len(p.deferred) == 0 {
+		return p.Tx.Commit(ctx)
 	}
 	err := p.send(ctx, &pgx.QueuedQuery{SQL: "commit"})
 	_ = p.end(ctx) // A failed rollback closes the connection.
@@ -194,13 +228,19 @@ func (p *pipelined) Commit(ctx context.Context) error {
 }
 
 func (p *pipelined) Rollback(ctx context.Context) error {
+	switch {
+	case p.parent != nil:
+		return p.ready(false).Rollback(ctx)
+	case p.loan != nil:
+		return p.refuse()
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.tx == nil {
+	if !p.begun {
 		return p.end(ctx)
 	}
 	p.deferred, p.direct = nil, true
-	return p.tx.Rollback(ctx)
+	return p.Tx.Rollback(ctx)
 }
 
 func (p *pipelined) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
@@ -223,7 +263,13 @@ func (p *pipelined) Prepare(ctx context.Context, name, sql string) (*pgconn.Stat
 	return p.ready(false).Prepare(ctx, name, sql)
 }
 
-func (p *pipelined) Begin(ctx context.Context) (pgx.Tx, error) { return p.ready(true).Begin(ctx) }
+func (p *pipelined) Begin(ctx context.Context) (pgx.Tx, error) {
+	savepoint, err := p.ready(true).Begin(ctx)
+	if err != nil || p.loan == nil {
+		return savepoint, err
+	}
+	return &pipelined{ctx: p.ctx, loan: p.loan, parent: p, Tx: savepoint, begun: true, conn: p.conn, direct: true}, nil
+}
 
 func (p *pipelined) LargeObjects() pgx.LargeObjects { return p.ready(true).LargeObjects() }
 

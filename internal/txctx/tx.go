@@ -10,9 +10,13 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 // ErrNoTx means that a call which needs a transaction found none.
@@ -123,7 +127,7 @@ func ExecOn(conn interface {
 
 // Run runs fn in a new transaction of pool, which is also in fn's context.
 func Run(ctx context.Context, pool *pgxpool.Pool, opts pgx.TxOptions, fn func(context.Context, pgx.Tx) error) error {
-	tx := &pipelined{ctx: ctx, pool: pool, options: opts}
+	tx := &pipelined{ctx: ctx, pool: pool, options: opts, Tx: closed}
 	err := tx.acquire()
 	if err != nil {
 		return err
@@ -137,7 +141,12 @@ func Run(ctx context.Context, pool *pgxpool.Pool, opts pgx.TxOptions, fn func(co
 	if err == nil {
 		t.Committed(ctx, ExecOn(tx.pooled))
 	}
-	return tx.explain(err)
+	err = tx.explain(err)
+	// A session stays read-only after the database has stopped being so.
+	if pgerr.Code(failure.Safe(err)) == pgerrcode.ReadOnlySQLTransaction {
+		_ = tx.conn.Close(ctx)
+	}
+	return err
 }
 
 // Nest runs fn in a savepoint of t, which must be on pool's database.
