@@ -131,6 +131,12 @@ func (a *attempt) deliver(jobs []*job, retried bool) {
 	}
 	a.group, a.isFew = group{jobs[0].Value.topic, retried}, !retried && len(jobs) <= few
 	a.failed, a.latest = nil, nil
+	leave, latest := a.limits.enter(a.group, max(a.forwarder.config.Concurrency-1, 1))
+	if latest != nil {
+		a.putOff(jobs, latest, false)
+		return
+	}
+	defer leave()
 	if a.oneByOne {
 		a.search(jobs)
 	} else if !a.try(jobs) {
@@ -155,7 +161,7 @@ func (a *attempt) deliver(jobs []*job, retried bool) {
 		}
 	}
 	if !a.halted {
-		a.putOff(a.open(jobs), cmp.Or(together, a.latest))
+		a.putOff(a.open(jobs), cmp.Or(together, a.latest), !a.oneByOne)
 	}
 }
 
@@ -237,12 +243,12 @@ func (a *attempt) takeEach(jobs []*job, results failure.Each) {
 }
 
 // putOff fails the jobs that were not tried alone, and gives a group that fails
-// in numbers a rest.
-func (a *attempt) putOff(jobs []*job, cause error) {
+// in numbers a rest. tried says that they were in the call that failed with cause.
+func (a *attempt) putOff(jobs []*job, cause error, tried bool) {
 	if len(jobs) > 0 {
-		// They were in a call that failed, but it is not known to be their fault.
+		// The error may be another message's, so it cannot be permanent for these.
 		err := errors.New(cause.Error())
-		if a.oneByOne {
+		if !tried {
 			err = failure.Unhandled(fmt.Errorf("not tried yet, since other messages of its topic fail: %w", err))
 		}
 		if isOutage(cause) {

@@ -254,6 +254,8 @@ func TestBadConfigurationNamesItsField(t *testing.T) {
 		"Destinations[0].Publisher": {Destinations: []destination{{}}},
 		"Destinations[0].Name":      {Destinations: []destination{{Name: "it's", Publisher: b}}},
 		"Destinations[1].Name":      {Destinations: []destination{{Publisher: b}, {Publisher: b}}},
+		"Service":                   {Destinations: one, Service: "it's"},
+		"Retired":                   {Destinations: one, Retired: []string{"default"}},
 		"BatchSize":                 {Destinations: one, BatchSize: -1},
 		"Lease":                     {Destinations: one, Lease: time.Millisecond},
 		"Schema":                    {Destinations: one, Schema: "a b"},

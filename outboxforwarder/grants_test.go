@@ -18,7 +18,9 @@ import (
 )
 
 // as returns the outbox as a new role sees it, which has only these grants.
-func (o *outbox) as(grants ...string) *outbox {
+func (o *outbox) as(grants ...string) *outbox { return outboxIn(o.t, o.poolAs(grants...), "") }
+
+func (o *outbox) poolAs(grants ...string) *pgxpool.Pool {
 	role := "outbox_" + strings.ReplaceAll(uuid.NewString(), "-", "")
 	o.exec(`create role ` + role)
 	o.t.Cleanup(func() {
@@ -28,7 +30,7 @@ func (o *outbox) as(grants ...string) *outbox {
 	for _, grant := range append(grants, "usage on schema pgmill", "select on pgmill.migrations") {
 		o.exec(`grant ` + grant + ` to ` + role)
 	}
-	return outboxIn(o.t, testenv.Connect(o.t, o.url(), func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["role"] = role }), "")
+	return testenv.Connect(o.t, o.url(), func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["role"] = role })
 }
 
 func TestTheDocumentedGrantsAreEnough(t *testing.T) {

@@ -2,6 +2,7 @@ package outboxforwarder
 
 import (
 	"context"
+	"math"
 	"sync"
 	"time"
 
@@ -63,6 +64,7 @@ type limit struct {
 	calls    float64
 	wasted   time.Duration
 	misses   int
+	latest   error
 	refilled time.Time
 	rested   time.Time
 }
@@ -72,6 +74,7 @@ type limits struct {
 	mu     sync.Mutex // Guards the fields below.
 	groups map[group]*limit
 	pruned time.Time
+	slowed int // Workers that are busy with slow groups.
 }
 
 // of returns a group's limit, up to date. The caller holds mu.
@@ -106,7 +109,29 @@ func (ls *limits) spent(g group) bool {
 		return false
 	}
 	l := ls.of(g)
-	return l.calls < 1 || l.misses >= maxMisses && l.wasted > maxWasted
+	return l.calls < 1 || l.slow()
+}
+
+// slow reports whether the time allowance is spent.
+func (l *limit) slow() bool { return l.misses >= maxMisses && l.wasted > maxWasted }
+
+// enter lets a worker try a group, until it calls leave. Groups that fail slowly
+// get at most so many workers. A further one is given the latest failure instead.
+func (ls *limits) enter(g group, most int) (leave func(), latest error) {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if ls.groups[g] == nil || !ls.of(g).slow() {
+		return func() {}, nil
+	}
+	if ls.slowed >= most {
+		return nil, ls.of(g).latest
+	}
+	ls.slowed++
+	return func() {
+		ls.mu.Lock()
+		defer ls.mu.Unlock()
+		ls.slowed--
+	}, nil
 }
 
 // succeeded records a call that delivered something.
@@ -135,7 +160,7 @@ func (ls *limits) failed(g group, n int, took time.Duration, err error) {
 	case n == 1:
 		l.misses++
 	}
-	l.calls, l.wasted = max(l.calls-cost, 0), min(l.wasted+took, 2*maxWasted)
+	l.calls, l.wasted, l.latest = max(l.calls-cost, 0), min(l.wasted, 2*maxWasted)+took, err
 }
 
 // beginRest reports whether a group may be given a rest now. A few failures may
@@ -158,6 +183,9 @@ func (ls *limits) beginRest(g group, crowded bool) bool {
 // the highest id among those that have just failed.
 func (l *lane) rest(ctx context.Context, g group, newest int64) {
 	f, b := l.forwarder, sidepool.NewBatch()
+	if g.retried {
+		newest = math.MaxInt64 // None of these is new.
+	}
 	b.Queue(f.schema.SQL(restSQL), f.config.Service, l.Name, failure.Storable(g.name()), restTime.Microseconds(), spared, newest)
 	if err := l.side.Send(ctx, b); err != nil {
 		l.logger.Debug("Cannot give a failing topic a rest: "+err.Error(), nil)

@@ -19,16 +19,16 @@ const (
 	// A locked queue or row must not keep a worker from the others.
 	briefLocks = `set_config('lock_timeout', '500ms', true)`
 
-	// restSQL leaves the rows of group $3 alone for $4 microseconds, but for the
-	// newest $5 of the outbox. Rows that came after the rest first began stay
-	// outside it, unless those up to $6, which have just failed, are among them.
+	// restSQL leaves the rows of group $3 alone for $4 microseconds: those up to $6,
+	// which have just failed, and all others but the outbox's newest $5. Rows that
+	// came after an earlier rest began stay outside, unless they have failed too.
 	restSQL = `update {{schema}}.destinations as d set rests = (
 			select coalesce(jsonb_object_agg(key, value), '{}') from jsonb_each(d.rests)
 			where (value->>'until')::timestamptz > now() - interval '1 minute'
 		) || jsonb_build_object($3::text, jsonb_build_object(
 			'until', clock_timestamp() + $4::bigint * interval '1 microsecond',
 			'upTo', case when (d.rests->$3::text->'upTo')::bigint >= $6::bigint then (d.rests->$3::text->'upTo')::bigint
-				else (select id from {{schema}}.outbox order by id desc offset $5::int limit 1) end))
+				else greatest($6::bigint, (select id from {{schema}}.outbox order by id desc offset $5::int limit 1)) end))
 		where service = $1::text and name = $2::text`
 )
 
