@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -112,4 +113,45 @@ func TestPermanent(t *testing.T) {
 	assert.True(t, pgmill.IsPermanent(errors.Join(permanent, permanent)))
 	assert.False(t, pgmill.IsPermanent(fmt.Errorf("handlers: %w", errors.Join(permanent, assert.AnError))))
 	assert.False(t, pgmill.IsPermanent(nil))
+}
+
+func TestSchemaRestoredWithoutItsRowsIsRecognised(t *testing.T) {
+	t.Parallel()
+	migrations, err := pgmill.Migrations("")
+	require.NoError(t, err)
+	for _, dumped := range []int{7, 8, len(migrations)} {
+		pool := testenv.Connect(t, testenv.BareURL(t))
+		for _, m := range migrations[:dumped] {
+			_, err := pool.Exec(t.Context(), m.SQL+`truncate pgmill.migrations`)
+			require.NoError(t, err)
+		}
+		pending, err := pgmill.PendingMigrations(t.Context(), pool, "")
+		require.NoError(t, err)
+		assert.Equal(t, migrations[dumped:], pending)
+
+		require.NoError(t, pgmill.Migrate(t.Context(), pool))
+		var recorded int
+		require.NoError(t, pool.QueryRow(t.Context(), `select count(*) from pgmill.migrations`).Scan(&recorded))
+		assert.Len(t, migrations, recorded)
+	}
+}
+
+func TestEncodingOtherThanUTF8IsRefused(t *testing.T) {
+	t.Parallel()
+	url := testenv.BareURL(t)
+	latin := testenv.Connect(t, url, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["client_encoding"] = "LATIN1" })
+	require.ErrorContains(t, pgmill.Migrate(t.Context(), latin), "client_encoding=UTF8")
+
+	owner := testenv.Connect(t, url)
+	name := owner.Config().ConnConfig.Database + "_ascii"
+	_, err := owner.Exec(t.Context(), `create database `+name+` template template0 encoding 'SQL_ASCII' locale 'C'`)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		_, err := owner.Exec(context.Background(), `drop database `+name+` with (force)`)
+		assert.NoError(t, err)
+	})
+	ascii := testenv.Connect(t, url, func(c *pgxpool.Config) { c.ConnConfig.Database = name })
+	_, err = outboxforwarder.NewPublisher(ascii, outboxforwarder.PublisherConfig{}, nil)
+	require.ErrorIs(t, err, errors.ErrUnsupported)
+	assert.ErrorContains(t, err, "SQL_ASCII")
 }

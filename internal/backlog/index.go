@@ -178,6 +178,9 @@ func (x *Index) update(c *chain, now int64) {
 	}
 }
 
+// Deepen lets a key with picked rows make use of a Depth that has grown.
+func (x *Index) Deepen(key, now int64) { x.update(x.chains[key], now) }
+
 // Ready reports whether Pick has something to give.
 func (x *Index) Ready() bool {
 	for x.ready.Len() > 0 {

@@ -179,6 +179,10 @@ func (f *Feed[T]) accept(j *Job[T], row backlog.Row, asked time.Time) {
 	} else {
 		f.queue.Push(row.Key, j.ID, j)
 	}
+	if j.together {
+		// The rest of its batch can be claimed while it runs.
+		f.index.Deepen(row.Key, f.clock.now())
+	}
 }
 
 // awaitClaims waits for the claims on their way. Only the fetcher calls it.

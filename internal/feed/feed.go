@@ -3,6 +3,7 @@ package feed
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -126,6 +127,7 @@ type Feed[T any] struct {
 	fetchKick  chan struct{}
 	settleKick chan struct{}
 	drained    chan struct{} // Closed when stopped with nothing in hand.
+	unsecured  atomic.Bool   // The last status said that row-level security does not apply.
 	obstacles  retry.Outage  // Reports rows that cannot be claimed.
 	renewing   sync.Mutex    // Held during a renewal.
 
@@ -158,7 +160,7 @@ func New[T any](c Config[T]) *Feed[T] {
 		obstacles: retry.Outage{Logger: c.Logger, What: "claim a message"},
 	}
 	f.work.L = &f.mu
-	f.life, f.kill = context.WithCancel(context.Background())
+	f.life, f.kill = context.WithCancel(sidepool.WithPolicies(context.Background()))
 	f.leases = lease.Keeper[*Job[T]]{Duration: c.Lease, Renew: f.renew, Lost: f.lost, Logger: c.Logger}
 	return f
 }

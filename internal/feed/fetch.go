@@ -104,7 +104,7 @@ func (r *fetcher[T]) step(ctx context.Context, waker Waker) (time.Time, error) {
 		return now, r.scan(ctx)
 	default:
 		if r.scanAt.Sub(now) > wake.PollEvery {
-			waker.Arm(wake.Position{After: r.cursor.High, Outdated: r.status.outdatedSQL(r.Table), Empty: o.empty})
+			waker.Arm(wake.Position{After: r.cursor.High, Outdated: r.outdatedSQL(r.status), Empty: o.empty})
 		}
 		return earliest(o.checkAt, o.scanAt, o.ripeAt, o.startOverAt, o.pauseCheckAt, r.reviewAt), nil
 	}

@@ -111,18 +111,29 @@ func TestLockedTablesDoNotHoldUpAnotherQueue(t *testing.T) {
 	r.await("after")
 }
 
-func TestRowLevelSecurityIsReported(t *testing.T) {
+func TestRowLevelSecurityIsReportedUnlessItAllowsEveryRow(t *testing.T) {
 	t.Parallel()
-	url := testenv.URL(t)
-	owner := testenv.Connect(t, url)
-	exec(t, owner, `select pgmq.create('orders')`)
-	r := read(t, asNewRole(t, url, ""), "orders")
-	send(t, owner, "orders", "before", "")
-	awaitLeft(t, owner, 0)
+	const allow = `create policy allow on pgmq.q_orders using (true)`
+	for name, policies := range map[string]string{
+		"none":        `select`,
+		"some rows":   `create policy few on pgmq.q_orders using (msg_id < 0)`,
+		"select only": `create policy few on pgmq.q_orders for select using (true)`,
+		"restricted":  `create policy wide on pgmq.q_orders using (true); create policy few on pgmq.q_orders as restrictive using (msg_id < 0)`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			url := testenv.URL(t)
+			owner := testenv.Connect(t, url)
+			exec(t, owner, `select pgmq.create('orders')`)
+			r := read(t, asNewRole(t, url, ""), "orders")
+			send(t, owner, "orders", "before", "")
+			awaitLeft(t, owner, 0)
 
-	exec(t, owner, `alter table pgmq.q_orders enable row level security`)
-	send(t, owner, "orders", "hidden", "")
-	r.awaitLog("row-level security")
-	exec(t, owner, `alter table pgmq.q_orders disable row level security`)
-	r.await("hidden")
+			exec(t, owner, `alter table pgmq.q_orders enable row level security; `+policies)
+			send(t, owner, "orders", "hidden", "")
+			r.awaitLog("row-level security")
+			exec(t, owner, `drop policy if exists few on pgmq.q_orders; `+allow)
+			awaitLeft(t, owner, 0)
+		})
+	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/txctx"
 )
@@ -63,7 +64,7 @@ func (f *Feed[T]) Once(ctx context.Context, batch int, work func(*Work[T])) erro
 	f.window.resize(f.MaxRows)
 	f.index.Depth = f.MaxRows
 	f.begin(batch)
-	err := newFetcher(f).once(ctx)
+	err := newFetcher(f).once(sidepool.WithPolicies(ctx))
 	f.fetched()
 	return errors.Join(err, f.serve(ctx, batch, work))
 }

@@ -12,9 +12,16 @@ const (
 	// A partitioned table has no file.
 	fileSQL = `coalesce(pg_relation_filenode({{oid}}), {{oid}})`
 
-	statusSQL = `select ` + sidepool.ServerColumns + `, ` + fileSQL + `, coalesce(ids::oid, 0), coalesce(pg_relation_filenode(ids), 0),
-		coalesce(case when has_sequence_privilege(ids, 'select, usage') then pg_sequence_last_value(ids) end, 0), {{now}}, {{paused}}
-		from (select {{sequence}} as ids offset 0) as id_sequence`
+	securedSQL = `row_security_active({{oid}})`
+
+	statusColumns = `select ` + sidepool.ServerColumns + `, ` + fileSQL + `, coalesce(ids::oid, 0), coalesce(pg_relation_filenode(ids), 0),
+		coalesce(case when has_sequence_privilege(ids, 'select, usage') then pg_sequence_last_value(ids) end, 0),
+		{{now}}, {{paused}}, ` + securedSQL
+	statusFrom = ` from (select {{sequence}} as ids offset 0) as id_sequence`
+
+	// Reading the policies costs more than the rest, and few tables have any.
+	statusSQL        = statusColumns + `, false` + statusFrom
+	securedStatusSQL = statusColumns + `, {{hidden}}` + statusFrom
 
 	createdSQL = `select {{id}}, {{created}} from {{table}} where {{id}} = any($1::bigint[])`
 

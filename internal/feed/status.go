@@ -32,26 +32,41 @@ type status struct {
 	drawn            int64
 	now              int64
 	readOnly, paused bool
+	secured          bool // Row-level security applies to the role.
 }
 
 func (f *Feed[T]) queueStatus(b *pgx.Batch, s *status) {
-	b.Queue(f.sql.status).QueryRow(func(row pgx.Row) error {
-		err := row.Scan(&s.server, &s.readOnly, &s.file, &s.sequence, &s.sequenceFile, &s.drawn, &s.now, &s.paused)
-		if err == nil && s.readOnly {
-			// Reading would go on without an error, maybe from a server that gets no more rows.
-			return sidepool.ErrReadOnly
+	query := f.sql.securedStatus
+	if f.unsecured.Load() {
+		query = f.sql.status
+	}
+	b.Queue(query).QueryRow(func(row pgx.Row) error {
+		var hidden bool
+		err := row.Scan(&s.server, &s.readOnly, &s.file, &s.sequence, &s.sequenceFile, &s.drawn, &s.now, &s.paused, &s.secured, &hidden)
+		f.unsecured.Store(err == nil && !s.secured)
+		// In these cases reading would go on without an error, and miss rows.
+		switch {
+		case err != nil:
+		case s.readOnly:
+			err = sidepool.ErrReadOnly
+		case hidden:
+			err = fmt.Errorf("row-level security may hide rows of %s; give the role a policy USING (true), or BYPASSRLS", f.Table.Name)
 		}
 		return err
 	})
 }
 
-// outdatedSQL is true once the ids may have gone back since s.
-func (s status) outdatedSQL(t Table) string {
+// outdatedSQL is true once the ids may have gone back since s, or rows may be hidden.
+func (f *Feed[T]) outdatedSQL(s status) string {
+	query := f.sql.secured
+	if s.secured {
+		query = f.sql.hidden
+	}
 	if s.sequence == 0 {
-		return fmt.Sprintf(`%s <> %d::oid`, t.expand(fileSQL), s.file)
+		return fmt.Sprintf(`%s or %s <> %d::oid`, query, f.sql.file, s.file)
 	}
 	// A table that is dropped takes its sequence along.
-	query := fmt.Sprintf(`pg_relation_filenode(%d::oid) is distinct from %d::oid`, s.sequence, s.sequenceFile)
+	query += fmt.Sprintf(` or pg_relation_filenode(%d::oid) is distinct from %d::oid`, s.sequence, s.sequenceFile)
 	if s.drawn > 0 {
 		query += fmt.Sprintf(` or coalesce(pg_sequence_last_value(%d::oid), 0) < %d`, s.sequence, s.drawn)
 	}

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strings"
 	"time"
+
+	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
 // Table describes a table of messages. Its fields are SQL.
@@ -42,18 +44,21 @@ type Table struct {
 func (t Table) Fence() string { return t.expand(fenceSQL) }
 
 type statements struct {
-	scan, look, status, created, locked               string
-	read, claim, claimUnlocked, claimAlone, claimKeys string
-	renew, endLease                                   string
+	scan, look, created, locked, status, securedStatus string
+	read, claim, claimUnlocked, claimAlone, claimKeys  string
+	renew, endLease                                    string
+	file, secured, hidden                              string // Expressions.
 	// identity is the same for feeds that compete for the same rows.
 	identity string
 }
 
 func prepare(t Table) statements {
 	return statements{
-		scan: t.expand(scanSQL), look: t.expand(lookSQL), status: t.expand(statusSQL), created: t.expand(createdSQL), locked: t.expand(lockedSQL),
+		scan: t.expand(scanSQL), look: t.expand(lookSQL), created: t.expand(createdSQL), locked: t.expand(lockedSQL),
+		status: t.expand(statusSQL), securedStatus: t.expand(securedStatusSQL),
 		read: t.expand(readSQL), claim: t.expand(claimSQL), claimUnlocked: t.expand(claimUnlockedSQL),
 		claimAlone: t.expand(claimAloneSQL), claimKeys: t.expand(claimKeysSQL),
+		file: t.expand(fileSQL), secured: t.expand(securedSQL), hidden: t.expand(`{{hidden}}`),
 		renew: t.expand(renewSQL), endLease: t.expand(endLeaseSQL), identity: t.Name + " " + t.Pending,
 	}
 }
@@ -75,7 +80,7 @@ func (t Table) expand(query string) string {
 	lease := func(set, param string) string {
 		return strings.ReplaceAll(set, "{{until}}", `(select clock_timestamp() + `+param+`::bigint * interval '1 microsecond')`)
 	}
-	paused := "(" + cmp.Or(t.Paused, "false") + ")"
+	paused, oid := "("+cmp.Or(t.Paused, "false")+")", quote(t.Name)+`::regclass::oid`
 	// One pass, so that nothing inside a field is taken for a placeholder.
 	return strings.NewReplacer(
 		"{{table}}", t.Name, "{{id}}", t.ID, "{{pending}}", "("+t.Pending+")", "{{due}}", "("+t.Due+")",
@@ -85,7 +90,7 @@ func (t Table) expand(query string) string {
 		"{{holds}}", "("+t.Holds+")", "{{claims}}", "("+t.Claims+")", "{{size}}", "("+t.Size+")",
 		"{{far}}", fmt.Sprintf(`interval '%d seconds'`, farAhead/time.Second),
 		"{{columns}}", t.Columns, "{{lock}}", lock, "{{claim}}", lease(t.Claim, "$2"), "{{extend}}", lease(t.Extend, "$4"),
-		"{{oid}}", quote(t.Name)+`::regclass::oid`,
+		"{{oid}}", oid, "{{hidden}}", sidepool.HidesRows(oid),
 		"{{sequence}}", `pg_get_serial_sequence(`+quote(t.Name)+`, `+quote(strings.Trim(t.ID, `"`))+`)::regclass`,
 		"{{key}}", `coalesce(hashtextextended(nullif(`+t.Key+`, ''), 0) | (1::bigint << 63), `+t.ID+`)`,
 	).Replace(query)

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -47,4 +49,25 @@ func TestCallsBehindABusyLaneGoTogetherAndEachGetsItsOwnResult(t *testing.T) {
 	assert.Equal(t, [][]int{{0}, {1, 2}, {3}, {4}}, batches)
 	assert.ErrorIs(t, g.Do(t.Context(), 9, 1), failure.ErrClosed)
 	callers.Wait()
+}
+
+func TestCallsKeepTheirContextsOnAPoolThatPreparesConnections(t *testing.T) {
+	t.Parallel()
+	pool, err := pgxpool.New2(t.Context(), "", pgxpool.Options{PrepareConn: func(context.Context, *pgx.Conn) (bool, error) { return true, nil }})
+	require.NoError(t, err)
+	defer pool.Close()
+	type tenant struct{}
+	const callers = 40
+	var flushing, calling sync.WaitGroup
+	flushing.Add(callers)
+	g := Gatherer[int]{Pool: pool, Lanes: 1, MaxWeight: callers, Flush: func(ctx context.Context, calls []*Call[int]) {
+		assert.Equal(t, calls[0].Item, ctx.Value(tenant{}))
+		flushing.Done()
+		flushing.Wait()
+	}}
+	for i := range callers {
+		calling.Go(func() { assert.NoError(t, g.Do(context.WithValue(t.Context(), tenant{}, i), i, 1)) })
+	}
+	calling.Wait()
+	g.Close()
 }

@@ -31,7 +31,7 @@ func Rows(ctx context.Context, db *sidepool.Pool, table, column, filter string, 
 		var deleted int64
 		b := sidepool.NewBatch()
 		b.Queue(query, age.Microseconds(), batchSize).QueryRow(sidepool.Into(&deleted))
-		if err := db.Send(ctx, b); err != nil {
+		if err := db.Send(sidepool.WithPolicies(ctx), b); err != nil {
 			return total, err
 		}
 		if total += deleted; deleted < batchSize {

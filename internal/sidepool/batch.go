@@ -14,16 +14,17 @@ import (
 // A queue's statistics are nearly always wrong, since it is empty when analysed
 // and full when it matters. So the planner is left nothing but index lookups.
 // tcp_user_timeout frees the locks of a client that stopped reading a result.
-// With row_security off, a policy fails a statement where it would hide rows.
-const Settings = `select ` + settings + `, set_config('lock_timeout', '` + lockTimeout + `', true)`
+// With row_security off, a statement fails where a policy might hide rows from it.
+const Settings = `select ` + settings + `, set_config('lock_timeout', '` + lockTimeout + `', true), set_config('row_security', 'off', true)`
 
 const (
 	settings = `set_config('enable_seqscan', 'off', true) || set_config('enable_bitmapscan', 'off', true) ||
 		set_config('plan_cache_mode', 'force_generic_plan', true) || set_config('jit', 'off', true) ||
-		set_config('tcp_user_timeout', '10s', true) || set_config('row_security', 'off', true)`
+		set_config('tcp_user_timeout', '10s', true)`
 	lockTimeout = "5s"
 
-	openingSQL = `select ` + ServerColumns + `, ` + settings + ` || set_config('lock_timeout', $1::text, true)`
+	openingSQL = `select ` + ServerColumns + `, ` + settings + ` || set_config('lock_timeout', $1::text, true) ||
+		set_config('row_security', $2::text, true)`
 )
 
 // Impatient follows the Settings in a transaction that has something better to do
@@ -41,7 +42,7 @@ func WithLockTimeout(ctx context.Context, d time.Duration) context.Context {
 func NewBatch() *pgx.Batch {
 	b := &pgx.Batch{}
 	b.Queue(`begin isolation level read committed`)
-	b.Queue(openingSQL, lockTimeout)
+	b.Queue(openingSQL, lockTimeout, "off")
 	return b
 }
 
@@ -55,10 +56,13 @@ func (p *Pool) Send(ctx context.Context, b *pgx.Batch) error {
 	if timeout := ctx.Value(lockTimeoutKey{}); timeout != nil {
 		opening.Arguments[0] = timeout
 	}
+	if ctx.Value(policiesKey{}) != nil {
+		opening.Arguments[1] = "on"
+	}
 	b.Queue(`commit`)
 	return p.use(ctx, func(conn *pgx.Conn) error {
 		err := conn.SendBatch(ctx, b).Close()
-		if server.Started != 0 && p.Saw(server) != nil && err == nil {
+		if server.Started != 0 && p.Saw(server) != nil {
 			retire(ctx, conn)
 		}
 		return err

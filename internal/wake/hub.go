@@ -51,7 +51,7 @@ func (h *hub) serve(ctx context.Context) (err error) {
 	defer hangUp()
 	p := &poller{hub: h, conn: conn, ownSession: h.side.CanListen(setup, conn)}
 	if p.ownSession {
-		_, err = conn.Exec(setup, "set "+lockSetting+"; set "+securitySetting+"; listen "+channel)
+		_, err = conn.Exec(setup, "set "+lockSetting+"; listen "+channel)
 	}
 	for err == nil {
 		next := time.Now().Add(PollEvery)

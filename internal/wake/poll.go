@@ -26,10 +26,8 @@ const (
 	rest = 250 * time.Millisecond
 
 	pollTimeout = 5 * time.Second
-	// A locked table fails a poll before it delays the others, and so does a
-	// policy that would hide its rows.
-	lockSetting     = `lock_timeout = '10ms'`
-	securitySetting = `row_security = off`
+	// A locked table fails a poll before it delays the others.
+	lockSetting = `lock_timeout = '10ms'`
 )
 
 // poller polls on one connection.
@@ -132,12 +130,12 @@ func (p *poller) ask(ctx context.Context, questions []question) (string, error) 
 	return answers, err
 }
 
-// scan reads the row of a query that runs with the poll's settings.
+// scan reads the row of a query that runs with the lockSetting.
 func (p *poller) scan(ctx context.Context, query string, dest ...any) error {
 	if p.ownSession {
 		return p.conn.QueryRow(ctx, query, pgx.QueryExecModeExec).Scan(dest...)
 	}
-	results, err := p.conn.PgConn().Exec(ctx, `set local `+lockSetting+`; set local `+securitySetting+`; `+query).ReadAll()
+	results, err := p.conn.PgConn().Exec(ctx, `set local `+lockSetting+`; `+query).ReadAll()
 	if err != nil {
 		return err
 	}
