@@ -171,7 +171,7 @@ func (a *attempt) search(jobs []*job) {
 	if jobs = a.open(jobs); len(jobs) == 0 || a.halted {
 		return
 	}
-	if a.limits.spent(a.group) && (!a.isFew || time.Since(a.began) > 2*horizon) {
+	if a.limits.spent(a.group) && (!a.isFew || time.Since(a.began) > horizon/2) {
 		return
 	}
 	if a.oneByOne && len(jobs) > 1 || !a.try(jobs) {

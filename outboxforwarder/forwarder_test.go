@@ -158,16 +158,16 @@ func TestAHangingDestinationIsTimedOutAndTriedAgain(t *testing.T) {
 	o := newOutbox(t)
 	var calls atomic.Int32
 	b := &broker{refuse: func(*message.Message) error {
-		if calls.Add(1) <= 80 {
+		if calls.Add(1) <= 70 {
 			<-t.Context().Done()
 			return errDown
 		}
 		return nil
 	}}
-	msgs := series(12, 6)
+	msgs := series(80, 80)
 	o.write(msgs...)
 	c := to(b)
-	c.PublishTimeout, c.MaxAttempts = 20*time.Millisecond, 1000
+	c.PublishTimeout, c.MaxAttempts, c.Concurrency = 100*time.Millisecond, 1000, 80
 	o.run(c)
 	o.settles(0, 0)
 	assert.Subset(t, b.ids(), idsOf(msgs), "calls that never returned do not shut the destination")

@@ -65,16 +65,17 @@ type limit struct {
 	wasted   time.Duration
 	misses   int
 	latest   error
+	hangs    bool // The latest failure alone took maxWasted.
 	refilled time.Time
 	rested   time.Time
 }
 
 // limits holds a limit for each group that has failed lately.
 type limits struct {
-	mu     sync.Mutex // Guards the fields below.
-	groups map[group]*limit
-	pruned time.Time
-	slowed int // Workers that are busy with slow groups.
+	mu      sync.Mutex // Guards the fields below.
+	groups  map[group]*limit
+	pruned  time.Time
+	hanging int // Workers that are busy with groups whose calls hang.
 }
 
 // of returns a group's limit, up to date. The caller holds mu.
@@ -115,22 +116,22 @@ func (ls *limits) spent(g group) bool {
 // slow reports whether the time allowance is spent.
 func (l *limit) slow() bool { return l.misses >= maxMisses && l.wasted > maxWasted }
 
-// enter lets a worker try a group, until it calls leave. Groups that fail slowly
+// enter lets a worker try a group, until it calls leave. Groups whose calls hang
 // get at most so many workers. A further one is given the latest failure instead.
 func (ls *limits) enter(g group, most int) (leave func(), latest error) {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
-	if ls.groups[g] == nil || !ls.of(g).slow() {
+	if ls.groups[g] == nil || !ls.of(g).slow() || !ls.of(g).hangs {
 		return func() {}, nil
 	}
-	if ls.slowed >= most {
+	if ls.hanging >= most {
 		return nil, ls.of(g).latest
 	}
-	ls.slowed++
+	ls.hanging++
 	return func() {
 		ls.mu.Lock()
 		defer ls.mu.Unlock()
-		ls.slowed--
+		ls.hanging--
 	}, nil
 }
 
@@ -160,7 +161,8 @@ func (ls *limits) failed(g group, n int, took time.Duration, err error) {
 	case n == 1:
 		l.misses++
 	}
-	l.calls, l.wasted, l.latest = max(l.calls-cost, 0), min(l.wasted, 2*maxWasted)+took, err
+	l.calls, l.wasted = max(l.calls-cost, 0), min(l.wasted, 2*maxWasted)+took
+	l.latest, l.hangs = err, took >= maxWasted
 }
 
 // beginRest reports whether a group may be given a rest now. A few failures may

@@ -125,7 +125,7 @@ func (f *Forwarder) newLaneSQL(d *destination, slot string, taps []string) laneS
 	update := func(value string) string {
 		return expand(`update {{schema}}.outbox set progress = `+value+` where `) + t.Fence()
 	}
-	const putOff = `$5::jsonb || jsonb_build_object('claims', $2::int + 1,
+	const putOff = `$5::jsonb || jsonb_build_object('claims', $2::int + 1, 'settled', $2::int + 1,
 		'due', case when $4::bigint < 0 then 'infinity' else clock_timestamp() + $4::bigint * interval '1 microsecond' end)`
 	remove := expand(`delete from {{schema}}.outbox where `) + t.Fence()
 	if c.Retention > 0 {

@@ -11,6 +11,8 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/schema"
+	"github.com/pgmill/pgmill/internal/txctx"
+	"github.com/pgmill/pgmill/internal/wake"
 )
 
 // The reasons for which a destination is not removed.
@@ -71,6 +73,7 @@ func Remove(ctx context.Context, pool *pgxpool.Pool, s schema.Schema, service, n
 	case !removed:
 		err = fmt.Errorf("%w; stop that forwarder, or take the destination off its list", ErrServed)
 	default:
+		wake.NewHinter(pool, s.SQL(`{{schema}}.outbox`)).Changed(ctx, txctx.ExecOn(pool))
 		return nil
 	}
 	return fmt.Errorf("remove destination %.80q of service %.80q: %w", name, service, err)
