@@ -39,7 +39,7 @@ type Installation struct {
 func (a *Admin) Installation(ctx context.Context) (Installation, error) {
 	side := sidepool.Open(a.pool)
 	defer side.Close()
-	in, err := check(ctx, side, false)
+	in, err := pgmq.Check(ctx, side)
 	return Installation{Version: in.Version, Topics: in.Topics}, err
 }
 
@@ -58,13 +58,18 @@ type QueueMetrics struct {
 
 // Metrics counts the messages in the named queues, or in all. It reads each row.
 func (a *Admin) Metrics(ctx context.Context, queues ...string) ([]QueueMetrics, error) {
-	in, err := a.Installation(ctx)
-	var bindings map[string][]string
-	if err == nil && in.Topics {
-		bindings, err = pgmq.Bindings(ctx, a.pool)
+	if _, err := a.Installation(ctx); err != nil {
+		return nil, err
 	}
+	side := sidepool.Open(a.pool)
+	defer side.Close()
+	routes, err := pgmq.ReadRoutes(ctx, side)
 	if err != nil {
 		return nil, err
+	}
+	bindings := map[string][]string{}
+	for _, b := range routes.Bindings {
+		bindings[b.Queue.String()] = append(bindings[b.Queue.String()], b.Pattern)
 	}
 	var all []QueueMetrics
 	err = a.each(ctx, queues, func(q pgmq.Queue) error {
@@ -178,7 +183,17 @@ func (a *Admin) Unrouted(ctx context.Context, f Filter) ([]Entry, error) {
 // Reroute sends unrouted messages to the queues that are bound to their topic
 // by now, in order, and returns how many. The others stay.
 func (a *Admin) Reroute(ctx context.Context, f Filter) (int64, error) {
-	return orNone(pgmq.Reroute(ctx, a.pool, f.rows()))
+	found, err := orNone(pgmq.Unrouted.List(ctx, a.pool, pgmq.Queued, f.rows(), math.MaxInt32))
+	if len(found) == 0 {
+		return 0, err
+	}
+	ids := make([]int64, len(found))
+	for i, row := range found {
+		ids[i] = row.ID
+	}
+	side := sidepool.Open(a.pool)
+	defer side.Close()
+	return pgmq.MoveUnrouted(ctx, side, ids)
 }
 
 // DiscardUnrouted deletes unrouted messages for good, and returns how many.
@@ -262,7 +277,7 @@ func (a *Admin) each(ctx context.Context, names []string, visit func(pgmq.Queue)
 		}
 	}
 	for _, q := range queues {
-		if len(names) > 0 && !slices.Contains(names, q.String()) {
+		if q == pgmq.Record || len(names) > 0 && !slices.Contains(names, q.String()) {
 			continue
 		}
 		if err := visit(q); err != nil {

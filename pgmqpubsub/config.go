@@ -19,7 +19,8 @@ import (
 type UnroutedPolicy string
 
 const (
-	// KeepUnrouted keeps the message in the queue "unrouted" for [Admin.Reroute].
+	// KeepUnrouted keeps the message in the queue "unrouted", from which it goes
+	// on to the first queue that is bound to its topic.
 	KeepUnrouted UnroutedPolicy = "keep"
 	// DropUnrouted discards the message.
 	DropUnrouted UnroutedPolicy = "drop"
@@ -38,7 +39,7 @@ type PublisherConfig struct {
 	Queues []string
 	// QueuesFor names the queues of each message, at least one.
 	QueuesFor func(topic string, msg *message.Message) ([]string, error)
-	// Topics sends to every queue that is bound to the topic. It needs pgmq 1.11.
+	// Topics sends to every queue that is bound to the topic.
 	Topics bool
 	// Unrouted applies with Topics. The default is [KeepUnrouted].
 	Unrouted UnroutedPolicy
@@ -97,7 +98,7 @@ func countTrue(conditions ...bool) int {
 // queue, named by [QueueName], and all subscribers to it share the messages.
 type SubscriberConfig struct {
 	// ConsumerGroup gives the group a queue of its own for each topic or
-	// pattern, bound through pgmq's topics. Every group gets every message.
+	// pattern, bound to it. Every group gets every message.
 	ConsumerGroup string
 	// Queue is the one queue to read, whatever topic is subscribed to.
 	Queue string
@@ -106,7 +107,11 @@ type SubscriberConfig struct {
 	Bindings []string
 	// UnbindAfter is how long an exact name stays bound to Queue after the last
 	// instance that lists it in Bindings has stopped. The default is 1 minute.
+	// Only what pgmill bound is ever unbound.
 	UnbindAfter time.Duration
+	// FormerService lets a transport's service that was renamed take over Queue,
+	// which is otherwise refused as another service's.
+	FormerService string
 
 	// Concurrency is how many messages of a subscription may be unacked at once.
 	// The default is 1.

@@ -11,7 +11,6 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/pubsub/tests"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill/internal/testenv"
@@ -25,7 +24,7 @@ func TestWatermillSuiteOnNamedQueues(t *testing.T) {
 
 func TestWatermillSuiteOnTopics(t *testing.T) {
 	t.Parallel()
-	withTopics(t, func(*pgxpool.Pool) { runSuite(t, tests.Features{ConsumerGroups: true}, nil) })
+	runSuite(t, tests.Features{ConsumerGroups: true}, nil)
 }
 
 func TestWatermillSuiteWithOneKey(t *testing.T) {

@@ -1,7 +1,7 @@
 // Package pgmqpubsub is a Watermill Publisher and Subscriber on pgmq, the
 // message queue that lives in Postgres tables.
 //
-//	Consumer groups      yes, on pgmq topics
+//	Consumer groups      yes
 //	Persistent           yes
 //	Exactly once         no; at least once, and effects once with inboxmiddleware
 //	Guaranteed order     for each key, across goroutines and processes

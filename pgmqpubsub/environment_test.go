@@ -18,7 +18,8 @@ import (
 	"github.com/pgmill/pgmill/pgmqpubsub"
 )
 
-// exercise goes through every statement that named queues use.
+// exercise goes through every statement that named queues use and, if config names
+// the queue, those of topics.
 func exercise(t *testing.T, pool *pgxpool.Pool, config subConfig) {
 	t.Helper()
 	config.Lease, config.RetryDelay, config.MaxDeliveries, config.ArchiveRetention = 2*time.Second, soon, 2, time.Hour
@@ -53,6 +54,17 @@ func exercise(t *testing.T, pool *pgxpool.Pool, config subConfig) {
 	exec(t, pool, `select pgmq.send('orders', '"foreign"'::jsonb)`)
 	assert.Equal(t, `"foreign"`, string(receive(t, handled).Payload))
 
+	if config.Queue != "" {
+		byTopic := newPublisher(t, pool, pubConfig{Topics: true})
+		require.NoError(t, byTopic.Publish("later", keyed("unrouted", "a")))
+		bind(t, pool, config.Queue, "later")
+		require.NoError(t, byTopic.Publish("later", keyed("routed", "a")))
+		require.NoError(t, pgmill.InTx(t.Context(), pool, func(ctx context.Context, _ pgx.Tx) error {
+			return byTopic.Publish("later", under(ctx, keyed("joined", "a")))
+		}))
+		assert.Equal(t, []string{"unrouted", "routed", "joined"}, ids([]*message.Message{receive(t, handled), receive(t, handled), receive(t, handled)}))
+	}
+
 	assert.Len(t, deadLetters(t, pool), 1)
 	n, err := pgmqpubsub.NewAdmin(pool).DiscardDeadLetters(t.Context(), pgmqpubsub.Filter{Before: time.Now().Add(time.Hour)})
 	require.NoError(t, err)
@@ -64,7 +76,7 @@ func TestEveryQueryMode(t *testing.T) {
 	for mode := pgx.QueryExecModeCacheStatement; mode <= pgx.QueryExecModeSimpleProtocol; mode++ {
 		t.Run(mode.String(), func(t *testing.T) {
 			t.Parallel()
-			exercise(t, testenv.Pool(t, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode }), subConfig{})
+			exercise(t, testenv.Pool(t, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode }), subConfig{Queue: topic})
 		})
 	}
 }
@@ -84,7 +96,7 @@ func TestBehindATransactionPooler(t *testing.T) {
 	bouncer, err := testenv.StartPgBouncer(t.Context(), testenv.URL(t))
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, bouncer.Close()) })
-	exercise(t, testenv.Connect(t, bouncer.URL(), func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec }), subConfig{})
+	exercise(t, testenv.Connect(t, bouncer.URL(), func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec }), subConfig{Queue: topic})
 }
 
 func TestPgmqAsAnExtension(t *testing.T) {
@@ -100,23 +112,56 @@ func TestSerializableAsTheDefaultIsolation(t *testing.T) {
 	t.Parallel()
 	exercise(t, testenv.Pool(t, func(c *pgxpool.Config) {
 		c.ConnConfig.RuntimeParams["default_transaction_isolation"] = "serializable"
-	}), subConfig{})
+	}), subConfig{Queue: topic})
 }
 
-func TestRoleWithOnlyTheDocumentedGrants(t *testing.T) {
-	t.Parallel()
-	url := testenv.URL(t)
-	owner := testenv.Connect(t, url)
+// asRole returns a pool for a new role, after the owner has run setUp with %[1]q for the role.
+func asRole(t *testing.T, owner *pgxpool.Pool, setUp string) *pgxpool.Pool {
+	t.Helper()
 	role := "app_" + watermill.NewShortUUID()
-	exec(t, owner, fmt.Sprintf(`select pgmq.create('orders'); create role %q;
-		grant usage on schema pgmq to %[1]q;
-		grant select on pgmq.meta to %[1]q;
-		grant select, insert, update, delete on pgmq.q_orders, pgmq.a_orders to %[1]q`, role))
+	exec(t, owner, fmt.Sprintf(`create role %[1]q; grant usage on schema pgmq to %[1]q; grant select on pgmq.meta to %[1]q;`+setUp, role))
 	t.Cleanup(func() {
 		_, err := owner.Exec(context.Background(), fmt.Sprintf(`drop owned by %q; drop role %[1]q`, role))
 		require.NoError(t, err)
 	})
-	exercise(t, testenv.Connect(t, url, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["role"] = role }), subConfig{})
+	return testenv.Connect(t, owner.Config().ConnString(), func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["role"] = role })
+}
+
+const (
+	ordersGrants = `select pgmq.create('orders'); grant select, insert, update, delete on pgmq.q_orders, pgmq.a_orders to %[1]q;`
+	bindGrants   = `do $$ begin if to_regclass('pgmq.topic_bindings') is not null then
+		grant select, insert, delete on pgmq.topic_bindings to %[1]q; end if; end $$;`
+)
+
+func TestRoleWithOnlyTheDocumentedGrants(t *testing.T) {
+	t.Parallel()
+	exercise(t, asRole(t, testenv.Pool(t), ordersGrants), subConfig{})
+}
+
+func TestRoleWithOnlyTheDocumentedGrantsForTopics(t *testing.T) {
+	eitherWay(t, func(t *testing.T, owner *pgxpool.Pool) {
+		exercise(t, asRole(t, owner, ordersGrants+bindGrants+`select pgmq.create('unrouted'), pgmq.create('pgmill_subscriptions');
+			grant select, insert, delete on pgmq.q_unrouted to %[1]q; grant select, delete on pgmq.a_unrouted to %[1]q;
+			grant select, insert, update, delete on pgmq.a_pgmill_subscriptions to %[1]q`), subConfig{Queue: topic})
+	})
+}
+
+func TestRoleThatCanOnlyCreateQueues(t *testing.T) {
+	eitherWay(t, func(t *testing.T, owner *pgxpool.Pool) {
+		exercise(t, asRole(t, owner, bindGrants+`grant create on schema pgmq to %[1]q; grant insert on pgmq.meta to %[1]q`), subConfig{Queue: topic})
+	})
+}
+
+func TestRoleWithoutTheRecordUsesPgmqsTopicsOrIsToldWhatToDo(t *testing.T) {
+	t.Parallel()
+	owner := withTopics(t)
+	pool := asRole(t, owner, ordersGrants+bindGrants)
+	sub := bind(t, pool, topic, "placed")
+	require.NoError(t, newPublisher(t, pool, pubConfig{Topics: true}).Publish("placed", keyed("1", "")))
+	assert.Equal(t, []string{"1"}, queued(t, pool, topic))
+
+	withoutTopics(t, owner)
+	assert.ErrorContains(t, sub.SubscribeInitialize(""), "pgmq.create('pgmill_subscriptions')")
 }
 
 func TestIdleSubscriptionsShareOneConnection(t *testing.T) {
@@ -146,10 +191,6 @@ func TestStartUpCheckSaysWhatToDo(t *testing.T) {
 
 	// An install is known by its functions, so taking some away makes an older one.
 	pool := testenv.Pool(t)
-	exec(t, pool, `drop function if exists pgmq.send_batch_topic(text, jsonb[], jsonb[], timestamptz)`)
-	_, err = pgmqpubsub.NewSubscriber(pool, subConfig{ConsumerGroup: "g"}, nil)
-	require.ErrorIs(t, err, pgmqpubsub.ErrNoTopics)
-	assert.ErrorContains(t, err, "named queues")
 	exec(t, pool, `drop function pgmq.send(text, jsonb, jsonb)`)
 	_, err = pgmqpubsub.NewPublisher(pool, pubConfig{}, nil)
 	require.ErrorIs(t, err, pgmqpubsub.ErrTooOld)

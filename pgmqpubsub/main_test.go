@@ -151,15 +151,3 @@ func deadLetters(t *testing.T, pool *pgxpool.Pool) []pgmqpubsub.Entry {
 	require.NoError(t, err)
 	return dead
 }
-
-// withTopics runs a test of topics. On a pgmq without them it checks the refusal instead.
-func withTopics(t *testing.T, test func(pool *pgxpool.Pool)) {
-	t.Helper()
-	pool := testenv.Pool(t)
-	if testenv.HasTopics(t) {
-		test(pool)
-		return
-	}
-	_, err := pgmqpubsub.NewPublisher(pool, pubConfig{Topics: true}, nil)
-	require.ErrorIs(t, err, pgmqpubsub.ErrNoTopics)
-}

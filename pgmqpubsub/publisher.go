@@ -2,8 +2,12 @@ package pgmqpubsub
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -29,6 +33,11 @@ type Publisher struct {
 	fixed  []pgmq.Queue
 	calls  gather.Gatherer[*call]
 
+	// database is the installation's Address. service and home are set by ForService.
+	database, service string
+	home              pgmq.Queue
+
+	view   atomic.Pointer[view]
 	topics memo.Map[string, *route]
 	queues memo.Map[pgmq.Queue, *target]
 
@@ -46,18 +55,49 @@ func NewPublisher(pool *pgxpool.Pool, config PublisherConfig, logger watermill.L
 	if err != nil {
 		return nil, err
 	}
-	side, err := open(pool, config.DisableStartupCheck, config.Topics)
+	side, in, err := open(pool, config.DisableStartupCheck)
 	if err != nil {
 		return nil, err
 	}
-	p := &Publisher{pool: pool, side: side, config: config, logger: orNop(logger), fixed: fixed}
-	p.calls = gather.Gatherer[*call]{Lanes: 2, MaxWeight: 4 << 20, Flush: gather.Together(p.flush)}
+	p := &Publisher{pool: pool, side: side, database: in.Address, config: config, logger: orNop(logger), fixed: fixed}
+	p.calls = gather.Gatherer[*call]{Lanes: 2, MaxWeight: 4 << 20, Pool: pool, Flush: gather.Together(p.flush)}
+	if !config.DisableStartupCheck {
+		if err := p.verify(context.Background()); err != nil {
+			side.Close()
+			return nil, err
+		}
+	}
 	return p, nil
+}
+
+// verify returns what is known to keep the publisher from its queues.
+func (p *Publisher) verify(ctx context.Context) (err error) {
+	if p.config.Topics {
+		_, err = pgmq.ReadRoutes(ctx, p.side)
+	}
+	for _, q := range p.fixed {
+		err = errors.Join(err, q.Verify(ctx, p.side, pgmq.Writing))
+	}
+	return err
 }
 
 // Pool returns the pool that the publisher was made with. An outbox forwarder
 // on the same database uses it to hand messages over exactly once.
 func (p *Publisher) Pool() *pgxpool.Pool { return p.pool }
+
+// Address is equal for publishers that send a message to the same queues, so
+// that forwarders which share an outbox deliver it there once. It is empty where
+// that is not known, as with QueuesFor or DisableStartupCheck.
+func (p *Publisher) Address() string {
+	if p.config.QueuesFor != nil || p.database == "" {
+		return ""
+	}
+	queues := slices.Sorted(slices.Values(names(p.fixed)))
+	if p.config.Topics {
+		queues = []string{"#"}
+	}
+	return "pgmq:" + p.database + ":" + strings.Join(queues, ",")
+}
 
 // Publish sends the messages to all their queues, or to none.
 //
@@ -80,7 +120,7 @@ func (p *Publisher) Publish(topic string, msgs ...*message.Message) error {
 	}
 	r := p.route(topic)
 	op := r.place.Send(ctx, len(msgs))
-	if err = p.publish(ctx, tx, r, msgs); err != nil {
+	if err = p.publish(ctx, tx, r, op.Carry(msgs)); err != nil {
 		err = fmt.Errorf("publish to %.80q: %w", topic, err)
 	}
 	op.End(ctx, err)
@@ -100,27 +140,35 @@ func (p *Publisher) publish(ctx context.Context, tx *txctx.Tx, r *route, msgs []
 			return err
 		}
 	}
-	for tries := 1; ; tries++ {
-		if err := p.ensureQueues(ctx, c); err != nil {
-			return err
-		}
-		if tx != nil {
-			err = p.sendIn(ctx, tx, c)
+	p.note(ctx, r)
+	for dropped := false; ; {
+		if p.config.Topics {
+			err = p.chooseQueues(ctx, tx, c)
 		} else {
+			err = p.ensureQueues(ctx, c)
+		}
+		if err == nil && tx != nil {
+			err = p.sendIn(ctx, tx, c)
+		} else if err == nil {
 			err = p.calls.Do(ctx, c, size)
 		}
-		if err == nil {
+		switch {
+		case err == nil:
 			return p.result(ctx, c)
-		}
-		if pgerr.Code(err) != pgerrcode.UndefinedTable {
+		case errors.Is(err, errStale):
+			p.forget(c.view)
+		case pgerr.Code(err) == pgerrcode.UndefinedTable:
+			// A queue was dropped since it was last used.
+			p.forget(c.view)
+			for _, part := range c.parts {
+				part.target.exists.Store(false)
+			}
+			if tx != nil || dropped {
+				return fmt.Errorf("%w: %w", ErrQueueMissing, err)
+			}
+			dropped = true
+		default:
 			return err
-		}
-		// A queue was dropped since it was last used.
-		for _, part := range c.parts {
-			part.target.exists.Store(false)
-		}
-		if tx != nil || tries == 2 {
-			return fmt.Errorf("%w: %w", ErrQueueMissing, err)
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/internal/failure"
@@ -17,11 +18,11 @@ import (
 type route struct {
 	topic string
 	place *telemetry.Place
-	// targets get every message. With Topics they only get unrouted ones.
+	// targets get every message. Topics and QueuesFor have none.
 	targets []*target
 	// mixed says that the queues do not tell which topic a message had.
-	mixed  bool
-	warned atomic.Bool
+	mixed         bool
+	warned, noted atomic.Bool
 }
 
 // target is a queue that the publisher writes to.
@@ -34,10 +35,14 @@ type target struct {
 
 // call is one Publish.
 type call struct {
-	route  *route
-	rows   []pgmq.Row
-	parts  []part
-	sentBy *plan
+	route *route
+	rows  []pgmq.Row
+	parts []part
+
+	// With Topics, the parts were chosen by view, and hold as long as guard does.
+	view     *view
+	guard    *pgmq.Guard
+	unrouted bool
 }
 
 type part struct {
@@ -49,10 +54,7 @@ func (p *Publisher) route(topic string) *route {
 	return p.topics.Get(topic, func() *route {
 		r := &route{topic: topic, place: telemetry.At(system, topic), mixed: true}
 		queues := p.fixed
-		switch {
-		case p.config.Topics && p.config.Unrouted == KeepUnrouted:
-			queues = []pgmq.Queue{pgmq.Unrouted}
-		case !p.config.Topics && p.config.QueuesFor == nil && len(queues) == 0:
+		if !p.config.Topics && p.config.QueuesFor == nil && len(queues) == 0 {
 			queues, r.mixed = []pgmq.Queue{pgmq.TopicQueue(topic)}, false
 		}
 		for _, q := range queues {
@@ -96,11 +98,41 @@ func addRows(parts []part, t *target, rows ...pgmq.Row) []part {
 func (p *Publisher) ensureQueues(ctx context.Context, c *call) error {
 	for _, part := range c.parts {
 		if t := part.target; !t.exists.Load() {
-			if _, err := ensure(ctx, p.side, t.queue, !p.config.DisableQueueCreation); err != nil {
+			if _, err := t.queue.Ensure(ctx, p.side, pgmq.Writing, !p.config.DisableQueueCreation); err != nil {
 				return err
 			}
 			t.exists.Store(true)
 		}
 	}
 	return nil
+}
+
+func names(queues []pgmq.Queue) (names []string) {
+	for _, q := range queues {
+		names = append(names, q.String())
+	}
+	return names
+}
+
+// ForService is for package transport, which calls it before the first Publish.
+// The publisher then records where the service's topics go, for the doctor.
+//
+// With Topics, home is the service's own queue or empty. If it exists and its
+// reader has never recorded what it wants, it gets a copy of every message.
+func (p *Publisher) ForService(service, home string) (err error) {
+	if p.service = service; home != "" {
+		p.home, err = pgmq.ParseQueue("Queue", home)
+	}
+	return err
+}
+
+// note records, the first time, that the service publishes the route's topic.
+func (p *Publisher) note(ctx context.Context, r *route) {
+	if p.service == "" || p.config.QueuesFor != nil || r.noted.Load() || r.noted.Swap(true) {
+		return
+	}
+	publication := pgmq.Publication{Service: p.service, Topic: r.topic, Queues: names(p.fixed)}
+	if err := publication.Note(ctx, p.side, !p.config.DisableQueueCreation); err != nil {
+		p.logger.Debug("Cannot record a published topic", watermill.LogFields{"topic": r.topic, "error": err})
+	}
 }

@@ -28,6 +28,8 @@ type Subscriber struct {
 	stop    context.CancelFunc
 	users   sync.WaitGroup // Subscriptions and calls in progress.
 	release sync.Once
+	// sweeper holds a value while a subscription sweeps, which one does for all.
+	sweeper chan struct{}
 
 	mu     sync.Mutex     // Guards topics, and orders stop against users.Add.
 	topics map[string]int // Open subscriptions.
@@ -45,11 +47,11 @@ func NewSubscriber(pool *pgxpool.Pool, config SubscriberConfig, logger watermill
 	if err != nil {
 		return nil, err
 	}
-	side, err := open(pool, config.DisableStartupCheck, config.ConsumerGroup != "" || len(patterns) > 0)
+	side, _, err := open(pool, config.DisableStartupCheck)
 	if err != nil {
 		return nil, err
 	}
-	s := &Subscriber{pool: pool, side: side, config: config, logger: orNop(logger), patterns: patterns, topics: map[string]int{}}
+	s := &Subscriber{pool: pool, side: side, config: config, logger: orNop(logger), patterns: patterns, topics: map[string]int{}, sweeper: make(chan struct{}, 1)}
 	s.closing, s.stop = context.WithCancel(context.Background())
 	return s, nil
 }

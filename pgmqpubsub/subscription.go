@@ -15,7 +15,6 @@ import (
 	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/prune"
-	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
@@ -24,7 +23,7 @@ type subscription struct {
 	*Subscriber
 	logger   watermill.LoggerAdapter
 	queue    pgmq.Queue
-	patterns []string
+	wants    pgmq.Subscription
 	consumer *consumer.Consumer
 }
 
@@ -34,7 +33,14 @@ func (s *Subscriber) newSubscription(ctx context.Context, topic string, service 
 	if err != nil {
 		return nil, err
 	}
-	sub := &subscription{Subscriber: s, queue: q, patterns: patterns, logger: s.logger.With(watermill.LogFields{"queue": q.String()})}
+	sub := &subscription{Subscriber: s, queue: q, logger: s.logger.With(watermill.LogFields{"queue": q.String()})}
+	sub.wants = pgmq.Subscription{
+		Queue: q, Patterns: patterns, FormerService: s.config.FormerService,
+		UnbindAfter: s.config.UnbindAfter, Create: !s.config.DisableQueueCreation,
+	}
+	if service != nil {
+		sub.wants.Service = service.Name
+	}
 	shape, err := sub.setUp(ctx)
 	if err != nil {
 		return nil, err
@@ -66,11 +72,9 @@ func requireEnvelope(msg *message.Message) error {
 }
 
 func (s *subscription) setUp(ctx context.Context) (pgmq.Shape, error) {
-	shape, err := ensure(ctx, s.side, s.queue, !s.config.DisableQueueCreation)
-	if err == nil && len(s.patterns) > 0 {
-		if _, err = s.queue.Bind(ctx, s.side, s.patterns, 0); err != nil {
-			err = fmt.Errorf("pgmqpubsub: bind queue %q: %w", s.queue, err)
-		}
+	shape, err := s.queue.Ensure(ctx, s.side, pgmq.Reading, s.wants.Create)
+	if err == nil {
+		err = s.wants.Bind(ctx, s.side)
 	}
 	return shape, err
 }
@@ -87,8 +91,11 @@ func (s *subscription) repair(ctx context.Context, cause error) {
 func (s *subscription) run(ctx context.Context, deliver consumer.Deliver) {
 	var chores sync.WaitGroup
 	defer chores.Wait()
-	if s.config.Queue != "" && len(s.patterns) > 0 {
-		chores.Go(func() { s.keepBindings(ctx) })
+	if s.config.Queue != "" && len(s.wants.Patterns) > 0 {
+		chores.Go(func() { s.wants.Keep(ctx, s.side, s.logger) })
+	}
+	if len(s.wants.Patterns) > 0 {
+		chores.Go(func() { s.sweep(ctx) })
 	}
 	if age := s.config.ArchiveRetention; age > 0 {
 		chores.Go(func() {
@@ -112,28 +119,12 @@ func (s *subscription) once(ctx context.Context, handle message.NoPublishHandler
 	return int(handled.Load()), err
 }
 
-// keepBindings renews this instance's bindings, and removes the exact names that
-// no instance has renewed for UnbindAfter.
-func (s *subscription) keepBindings(ctx context.Context) {
-	outage := retry.Outage{Logger: s.logger, What: "renew bindings"}
-	interval := s.config.UnbindAfter / 4
-	// After an outage every binding looks abandoned. The other instances get two
-	// rounds to renew theirs before this one removes any.
-	for rounds, last := 1, time.Now(); retry.Sleep(ctx, interval); last = time.Now() {
-		var unbindAfter time.Duration
-		if time.Since(last) > 2*interval {
-			rounds = 0
-		} else if rounds >= 2 {
-			unbindAfter = s.config.UnbindAfter
-		}
-		unbound, err := s.queue.Bind(ctx, s.side, s.patterns, unbindAfter)
-		if rounds++; err == nil {
-			outage.Over()
-			if len(unbound) > 0 {
-				s.logger.Info("Unbound names that no instance handles", watermill.LogFields{"names": unbound})
-			}
-		} else if rounds = 0; ctx.Err() == nil {
-			outage.Failed(err)
-		}
+// sweep waits for its turn to move unrouted messages on, and then does until ctx ends.
+func (s *Subscriber) sweep(ctx context.Context) {
+	select {
+	case s.sweeper <- struct{}{}:
+		pgmq.Sweep(ctx, s.side, s.logger)
+		<-s.sweeper
+	case <-ctx.Done():
 	}
 }

@@ -55,6 +55,9 @@ func (t *Transport) consume(ctx context.Context, handlers map[string][]string) e
 	serve := t.servePlain
 	if onPGMQ, ok := t.carrier.(*pgmqCarrier); ok {
 		serve, replica.PGMQQueue = onPGMQ.serve, onPGMQ.subscriber.Queue
+		if err := onPGMQ.check(ctx, t.side, service.Name); err != nil {
+			return err
+		}
 	}
 	if err := replica.Join(ctx); err != nil {
 		return err

@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"flag"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -40,9 +39,6 @@ var allRoads = []string{transport.Local, transport.PGMQQueue, transport.PGMQTopi
 func onRoads(t *testing.T, roads []string, test func(t *testing.T, w *world)) {
 	t.Parallel()
 	for _, road := range roads {
-		if road == transport.PGMQTopics && os.Getenv("PGMQ_SQL") != "" && !testenv.HasTopics(t) {
-			continue // PGMQ_SQL names a pgmq without topics, on which this transport refuses to open.
-		}
 		t.Run(road, func(t *testing.T) {
 			t.Parallel()
 			test(t, newWorld(t, road))

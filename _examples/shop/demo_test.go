@@ -25,9 +25,6 @@ func init() {
 func TestBooksBalanceOnEveryTransport(t *testing.T) {
 	t.Parallel()
 	for _, name := range transport.Names() {
-		if name == transport.PGMQTopics && !testenv.HasTopics(t) {
-			continue // PGMQ_SQL names a pgmq without topics, on which this transport refuses to open.
-		}
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			shop := testenv.StartChild(t, "shop", "demo", "-transport", name, "-orders", "100")

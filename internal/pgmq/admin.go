@@ -23,18 +23,6 @@ func Queues(ctx context.Context, pool *pgxpool.Pool) ([]Queue, error) {
 	})
 }
 
-// Bindings returns each queue's patterns, by queue name.
-func Bindings(ctx context.Context, pool *pgxpool.Pool) (map[string][]string, error) {
-	bindings := map[string][]string{}
-	var queue, pattern string
-	rows, _ := pool.Query(ctx, `select queue_name, pattern from pgmq.topic_bindings order by pattern`)
-	_, err := pgx.ForEachRow(rows, []any{&queue, &pattern}, func() error {
-		bindings[queue] = append(bindings[queue], pattern)
-		return nil
-	})
-	return bindings, err
-}
-
 // The states of a row in a queue and in an archive.
 const (
 	queuedState = `case when vt <= now() then 'ready' when read_ct = 0 then 'delayed'
@@ -145,22 +133,6 @@ func (q Queue) Replay(ctx context.Context, pool *pgxpool.Pool, f Filter) (int64,
 		insert into `+q.Table()+` (vt, message, headers)
 		select now(), message, `+queue.WithoutRecord+` - '`+queue.ReasonHeader+`' from dead order by msg_id`, f.args()...)
 	return tag.RowsAffected(), err
-}
-
-// Reroute sends on, in order, the unrouted messages that a binding now matches,
-// and returns how many.
-func Reroute(ctx context.Context, pool *pgxpool.Pool, f Filter) (moved int64, err error) {
-	// One snapshot, so that no binding can go between the match and the send.
-	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
-		return tx.QueryRow(ctx, `with bound as (
-				delete from `+Unrouted.Table()+` where `+f.where("enqueued_at")+`
-					and exists (select from pgmq.topic_bindings where headers->>'`+hRoutingKey+`' ~ compiled_regex)
-				returning msg_id, vt, message, headers)
-			select count(distinct m.msg_id) from (select * from bound order by msg_id offset 0) as m,
-				lateral pgmq.send_batch_topic(m.headers->>'`+hRoutingKey+`', array[m.message],
-					array[m.headers - '`+hRoutingKey+`'], greatest(m.vt, now()))`, f.args()...).Scan(&moved)
-	})
-	return moved, err
 }
 
 // Prune deletes archived rows older than age, but no dead letters.

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
@@ -33,11 +34,12 @@ func FuzzMessageThroughJSONB(f *testing.F) {
 			require.Contains(t, key, "_watermill_delayed")
 			return
 		}
-		var stored Stored
+		var stored queue.Stored
+		q := Unrouted.Stored(Shape{})
 		require.NoError(t, pool.QueryRow(context.Background(),
-			`select `+storedColumns+` from (select now() as enqueued_at, $1::jsonb as message, $2::jsonb as headers) as q`,
+			`select `+q.Columns()+` from (select now() as enqueued_at, $1::jsonb as message, $2::jsonb as headers) as q`,
 			row.Body, row.Headers).Scan(stored.Fields(nil)...))
-		require.True(t, sent.Equals(stored.Decode(Unrouted, 1).Message))
+		require.True(t, sent.Equals(q.Decode(&stored, 1).Message))
 		if fitsJSONB(string(payload)) {
 			require.True(t, json.Valid(payload))
 		}
@@ -54,8 +56,10 @@ func FuzzDecodeAnyRow(f *testing.F) {
 	f.Add([]byte(`{}`), `{"pgmill-encoding": "rot13"}`)
 	f.Add([]byte(nil), `[null]`)
 	f.Fuzz(func(t *testing.T, body []byte, headers string) {
-		stored := Stored{body: body, headers: headers}
-		d := stored.Decode(Unrouted, 1)
+		var stored queue.Stored
+		fields := stored.Fields(nil)
+		*fields[2].(*string), *fields[3].(*[]byte) = headers, body
+		d := Unrouted.Stored(Shape{}).Decode(&stored, 1)
 		require.NotEmpty(t, d.Message.UUID)
 		require.GreaterOrEqual(t, d.Attempts, 0)
 		if d.Unreadable != nil {

@@ -36,6 +36,8 @@ type Encoder struct {
 	Topic string
 	// Bare leaves out the headers.
 	Bare bool
+	// Own has more of pgmill's own headers, as keys and values in turn.
+	Own []string
 
 	buffer []byte
 }
@@ -46,7 +48,7 @@ func (e *Encoder) Encode(msg *message.Message) (Row, error) {
 	if err != nil {
 		return Row{}, err
 	}
-	row, own := Row{Body: string(msg.Payload), Delay: delay}, make([]string, 0, 4)
+	row, own := Row{Body: string(msg.Payload), Delay: delay}, append(make([]string, 0, 4), e.Own...)
 	switch {
 	case !fitsJSONB(row.Body):
 		row.Body = `"` + base64.StdEncoding.EncodeToString(msg.Payload) + `"`
@@ -71,8 +73,7 @@ func (e *Encoder) Encode(msg *message.Message) (Row, error) {
 func (q Queue) Stored(shape Shape) queue.Queue {
 	stored := queue.Queue{
 		Name: q.name, Table: q.Table(), Archive: q.archive(), Mine: "true", Topic: `''`, SharesIDs: true,
-		// The body is left behind where the headers have its exact bytes.
-		Body:     `case when headers->>'` + hBytes + `' is null then message::text end`,
+		Body:     `message::text`,
 		BodySize: feed.SizeOf("message"), Unpack: unpack,
 	}
 	if shape.LastRead {
@@ -81,9 +82,10 @@ func (q Queue) Stored(shape Shape) queue.Queue {
 	return stored
 }
 
-// unpack undoes Encode.
+// unpack undoes Encode. Where someone has corrected the message column since, it
+// wins over the headers.
 func unpack(body []byte, own map[string]string) ([]byte, error) {
-	if exact, ok := own[hBytes]; ok {
+	if exact, ok := own[hBytes]; ok && sameJSON(exact, body) {
 		return []byte(exact), nil
 	}
 	encoding, ok := own[hEncoding]
@@ -91,6 +93,9 @@ func unpack(body []byte, own map[string]string) ([]byte, error) {
 		return body, nil
 	}
 	text := gjson.ParseBytes(body)
+	if text.Type == gjson.JSON && encoding == "base64" {
+		return body, nil
+	}
 	decoded, err := base64.StdEncoding.DecodeString(text.Str)
 	if err != nil || text.Type != gjson.String || encoding != "base64" {
 		return nil, fmt.Errorf("the body is not in the encoding %.32q that its %s header names", encoding, hEncoding)

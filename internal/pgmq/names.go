@@ -1,10 +1,9 @@
 // Package pgmq holds all the SQL that touches pgmq, and the form that a message
 // takes in a queue.
 //
-// It calls pgmq's functions to create queues, bind them and send by topic. It
-// sends to named queues, claims and settles with SQL on the queue tables,
-// because pgmq's functions have no fencing and no order per key. The rows stay
-// what any pgmq client expects.
+// It calls pgmq to create queues. It binds, sends, claims and settles with SQL
+// on pgmq's tables, because pgmq's functions plan each statement anew and have
+// no fencing and no order per key. The rows stay what any pgmq client expects.
 package pgmq
 
 import (
@@ -21,6 +20,9 @@ type Queue struct{ name string }
 
 // Unrouted keeps the messages whose topic no queue was bound to.
 var Unrouted = Queue{"unrouted"}
+
+// Record holds no messages. Its archive is pgmill's record of who wants what.
+var Record = Queue{"pgmill_subscriptions"}
 
 const (
 	maxName    = 47
@@ -46,6 +48,9 @@ func ParseQueue(field, name string) (Queue, error) {
 	if !validName.MatchString(name) || clashing.MatchString(name) {
 		return Queue{}, failure.Config(field, "queue name %.80q must be 1 to 47 lower-case letters, digits, _, . or -, without -- and not ending in _pkey, _vt_idx or _msg_id_seq", name)
 	}
+	if name == Record.name {
+		return Queue{}, failure.Config(field, "queue name %q is pgmill's own", name)
+	}
 	return Queue{name}, nil
 }
 
@@ -53,7 +58,7 @@ func ParseQueue(field, name string) (Queue, error) {
 // is its own; any other gets a readable slug and a hash that keeps it apart.
 func TopicQueue(topic string) Queue {
 	if validName.MatchString(topic) && !clashing.MatchString(topic) && !hashed.MatchString(topic) &&
-		!strings.Contains(topic, ".") && topic != Unrouted.name {
+		!strings.Contains(topic, ".") && topic != Unrouted.name && topic != Record.name {
 		return Queue{topic}
 	}
 	return Queue{slug(topic, slugLength) + hash("topic", topic)}

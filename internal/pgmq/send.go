@@ -1,9 +1,8 @@
 package pgmq
 
 import (
-	"strings"
+	"slices"
 
-	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
@@ -40,7 +39,7 @@ func (s Sender) Append(dst []Statement, rows []Row) []Statement {
 	}
 	for len(rows) > 0 {
 		var part []Row
-		part, rows = cut(rows, false)
+		part, rows = cut(rows)
 		bodies, headers := columns(part)
 		var untils, waits []int64
 		for i, r := range part {
@@ -62,9 +61,9 @@ func (s Sender) Append(dst []Statement, rows []Row) []Statement {
 }
 
 // cut splits off the rows for one statement.
-func cut(rows []Row, oneDelay bool) (part, rest []Row) {
+func cut(rows []Row) (part, rest []Row) {
 	n := 0
-	for size := 0; n < len(rows) && size < wire.MaxStatementBytes && (!oneDelay || rows[n].Delay == rows[0].Delay); n++ {
+	for size := 0; n < len(rows) && size < wire.MaxStatementBytes; n++ {
 		size += len(rows[n].Body) + len(rows[n].Headers)
 	}
 	return rows[:n], rows[n:]
@@ -80,45 +79,7 @@ func columns(rows []Row) (bodies []string, headers []*string) {
 	return bodies, headers
 }
 
-var (
-	sendTopicSQL = `with due as materialized (select ` + dueSQL("$4::bigint", "$5::bigint") + ` as at),
-		sent as materialized (
-			select distinct queue_name from pgmq.send_batch_topic($1::text, $2::jsonb[], $3::jsonb[], (select at from due)))`
-	keepSQL = `, kept as (
-		insert into ` + Unrouted.Table() + ` (vt, message, headers)
-		select (select at from due), body,
-			coalesce(headers, '{}') || jsonb_build_object('` + hTopic + `', $6::text, '` + hRoutingKey + `', $1::text)
-		from unnest($2::jsonb[], $3::jsonb[]) as m (body, headers)
-		where not exists (select from sent))`
-	reachedSQL = ` select coalesce(string_agg(queue_name, ';'), '') from sent`
-
-	routeSQL       = sendTopicSQL + reachedSQL
-	routeOrKeepSQL = sendTopicSQL + keepSQL + reachedSQL
-)
-
-// AppendTopic adds the statements that send rows to every queue bound to a
-// topic or, with keep, to Unrouted if there is none. Each returns one text value,
-// which Reached reads.
-func AppendTopic(dst []Statement, topic string, rows []Row, keep bool) []Statement {
-	key := RoutingKey(topic)
-	for len(rows) > 0 {
-		var part []Row
-		part, rows = cut(rows, true)
-		bodies, headers := columns(part)
-		until, wait := part[0].Delay.Args()
-		if args := []any{key, bodies, headers, until, wait}; keep {
-			dst = append(dst, Statement{routeOrKeepSQL, append(args, failure.Storable(topic))})
-		} else {
-			dst = append(dst, Statement{routeSQL, args})
-		}
-	}
-	return dst
-}
-
-// Reached returns the queues named in the result of a topic statement.
-func Reached(result string) (queues []Queue) {
-	for name := range strings.FieldsFuncSeq(result, func(r rune) bool { return r == ';' }) {
-		queues = append(queues, Queue{name})
-	}
-	return queues
+// Equal reports whether two statements, whose arguments are comparable, are the same.
+func (s Statement) Equal(other Statement) bool {
+	return s.SQL == other.SQL && slices.Equal(s.Args, other.Args)
 }

@@ -2,110 +2,156 @@ package pgmq
 
 import (
 	"context"
-	"time"
-
-	"github.com/jackc/pgx/v5"
+	"errors"
+	"fmt"
+	"strings"
 
 	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
-// Installation is what a database has of pgmq.
-type Installation struct {
-	Database string
-	// Version is empty for a SQL-only install, which records none.
-	Version                    string
-	Installed, Headers, Topics bool
+// Ensure makes sure that the queue exists and can serve a use. It works outside
+// any transaction of the caller's.
+func (q Queue) Ensure(ctx context.Context, db *sidepool.Pool, use Use, create bool) (Shape, error) {
+	f, err := q.establish(ctx, db, use, create)
+	if err == nil {
+		err = f.allows(use)
+	}
+	return f.Shape, err
 }
 
-// Inspect looks for pgmq's functions, which both kinds of install have.
-func Inspect(ctx context.Context, db *sidepool.Pool) (Installation, error) {
-	var in Installation
-	b := sidepool.NewBatch()
-	b.Queue(`select current_database()::text,
-		coalesce((select extversion from pg_catalog.pg_extension where extname = 'pgmq'), ''),
-		to_regprocedure('pgmq.create(text)') is not null,
-		to_regprocedure('pgmq.send(text, jsonb, jsonb)') is not null,
-		to_regprocedure('pgmq.send_batch_topic(text, jsonb[], jsonb[], timestamptz)') is not null`,
-	).QueryRow(sidepool.Into(&in.Database, &in.Version, &in.Installed, &in.Headers, &in.Topics))
-	err := db.Send(ctx, b)
-	return in, err
+func (q Queue) establish(ctx context.Context, db *sidepool.Pool, use Use, create bool) (Found, error) {
+	found, err := look(ctx, db, q.name)
+	if err != nil {
+		return Found{}, fmt.Errorf("pgmqpubsub: look at queue %q: %w", q, err)
+	}
+	f := found[0]
+	switch {
+	case f.Exists && (f.Archive || use == Writing):
+		if !f.Listed {
+			err = q.run(ctx, db, ifAllowed(q.listSQL()))
+		}
+	case !create:
+		return f, q.missing()
+	default:
+		if err = q.run(ctx, db, q.createSQL()); err == nil {
+			return q.establish(ctx, db, use, false)
+		}
+		err = fmt.Errorf("%w; creating it failed: %w", q.missing(), err)
+	}
+	return f, err
 }
 
-// Shape is what a queue's table looks like.
-type Shape struct {
-	Exists bool
-	// LastRead says that it has the last_read_at column of newer versions.
-	LastRead bool
+func (q Queue) missing() error {
+	return fmt.Errorf("%w: %q; run select pgmq.create('%s')", ErrQueueMissing, q, q)
 }
 
-const (
-	existsSQL = `exists (select from pg_catalog.pg_tables where schemaname = 'pgmq' and tablename = 'q_' || $1::text)`
-	shapeSQL  = `select ` + existsSQL + `, exists (
-		select from pg_catalog.pg_attribute where attrelid = to_regclass($2::text) and attname = 'last_read_at')`
-)
-
-// Look returns the queue's shape, and takes no lock on it.
-func (q Queue) Look(ctx context.Context, db *sidepool.Pool) (Shape, error) {
-	var s Shape
-	b := sidepool.NewBatch()
-	b.Queue(shapeSQL, q.name, q.Table()).QueryRow(sidepool.Into(&s.Exists, &s.LastRead))
-	err := db.Send(ctx, b)
-	return s, err
+// Verify returns why a queue that exists cannot serve a use.
+func (q Queue) Verify(ctx context.Context, db *sidepool.Pool, use Use) error {
+	found, err := look(ctx, db, q.name)
+	if err != nil || !found[0].Exists {
+		return err
+	}
+	return found[0].allows(use)
 }
 
-// Create makes the queue unless it exists.
-//
-// pgmq.create must never run on an existing queue: it would wait for every open
-// transaction that sent to it, the caller's own included. The lock is the one
-// that newer versions of pgmq take themselves.
-func (q Queue) Create(ctx context.Context, db *sidepool.Pool) error {
+// run runs PL/pgSQL under the lock that newer versions of pgmq take themselves
+// to create or drop the queue.
+func (q Queue) run(ctx context.Context, db *sidepool.Pool, body string) error {
 	b := sidepool.NewBatch()
 	b.Queue(`select pg_advisory_xact_lock(hashtext('pgmq.queue_' || $1::text))`, q.name)
-	b.Queue(`do $$ begin
-		if not exists (select from pg_catalog.pg_tables where schemaname = 'pgmq' and tablename = 'q_` + q.name + `') then
-			perform pgmq.create('` + q.name + `');
-			create index if not exists "pgmill_dead_` + q.name + `" on ` + q.archive() + ` (msg_id) where ` + queue.IsDead + `;
-		end if;
-	end $$`)
-	return db.Send(ctx, b)
+	b.Queue(`do ` + queue.Literal(`begin `+body+` end`))
+	return send(ctx, db, b)
 }
 
-// Bind binds the queue to the patterns, or renews their bound_at. That time is
-// how instances tell each other which bindings are in use.
+func absent(relation string) string { return `to_regclass(` + queue.Literal(relation) + `) is null` }
+
+// ifAllowed runs statements that only improve a queue, unless the role or the
+// server cannot.
+func ifAllowed(statements string) string {
+	return ` begin ` + statements + ` exception when insufficient_privilege or feature_not_supported then null; end; `
+}
+
+// createSQL makes the tables that are missing.
 //
-// With unbindAfter above zero it also removes the exact names that nobody has
-// renewed for so long, and returns them.
-func (q Queue) Bind(ctx context.Context, db *sidepool.Pool, patterns []string, unbindAfter time.Duration) (unbound []string, err error) {
-	b := sidepool.NewBatch()
-	b.Queue(`select pg_advisory_xact_lock(hashtext('pgmill.bind'), hashtext($1::text))`, q.name)
-	// A sender's snapshot has either the old row or the new one.
-	b.Queue(`delete from pgmq.topic_bindings where queue_name = $1::text and pattern = any($2::text[])`, q.name, patterns)
-	b.Queue(`select pgmq.bind_topic(pattern, $1::text) from unnest($2::text[]) as pattern`, q.name, patterns)
-	if unbindAfter > 0 {
-		b.Queue(`delete from pgmq.topic_bindings
-			where queue_name = $1::text and pattern !~ '[*#]' and bound_at < now() - $2::bigint * interval '1 microsecond'
-			returning pattern`, q.name, unbindAfter.Microseconds(),
-		).Query(func(rows pgx.Rows) (err error) {
-			unbound, err = pgx.CollectRows(rows, pgx.RowTo[string])
-			return err
-		})
-	}
-	err = db.Send(ctx, b)
-	return unbound, err
+// pgmq.create must never run on a whole queue: it would wait for every open
+// transaction that sent to it, the caller's own included.
+//
+// lz4 takes a fraction of the time of the default compression. What is recorded
+// under the name of a queue that was dropped does not apply to the new one.
+func (q Queue) createSQL() string {
+	const lz4 = ` alter message set compression lz4, alter headers set compression lz4;`
+	return `if ` + absent(q.Table()) + ` or ` + absent(q.archive()) + ` then ` +
+		ifAllowed(`if not `+absent(recordTable)+` and `+absent(q.Table())+`
+			and not exists (select from pgmq.meta where queue_name = `+queue.Literal(q.name)+`) then
+			delete from `+recordTable+` where message->>'queue' = `+queue.Literal(q.name)+`;
+		end if;`) +
+		`perform pgmq.create(` + queue.Literal(q.name) + `);` +
+		ifAllowed(q.indexSQL()) + ifAllowed(q.detachSQL()) +
+		ifAllowed(`alter table `+q.Table()+lz4+` alter table `+q.archive()+lz4) +
+		`end if;`
 }
 
-// LongPoll waits inside Postgres until the queue has a readable message. The
-// read is rolled back, so a client that has died leases nothing.
-func (q Queue) LongPoll(ctx context.Context, conn *pgx.Conn, timeout, interval time.Duration) error {
-	bound := timeout + sidepool.Timeout
-	ctx, cancel := context.WithTimeout(ctx, bound)
-	defer cancel()
-	b := &pgx.Batch{}
-	b.Queue(`begin isolation level read committed`)
-	b.Queue(`select set_config('statement_timeout', least($1::bigint, 2147483647)::text, true)`, bound.Milliseconds())
-	b.Queue(`select count(*) from pgmq.read_with_poll($1::text, 1, 1, $2::int, $3::int)`,
-		q.name, int64((timeout+time.Second-1)/time.Second), max(interval.Milliseconds(), 1))
-	b.Queue(`rollback`)
-	return conn.SendBatch(ctx, b).Close()
+// indexSQL adds pgmill's index. It looks first, since "if not exists" takes a lock.
+func (q Queue) indexSQL() string {
+	name, on := `pgmill_dead_`, q.archive()+` (msg_id) where `+queue.IsDead
+	if q == Unrouted {
+		name, on = `pgmill_keys_`, q.Table()+` ((`+routingKey+`), msg_id)`
+	}
+	return `if ` + absent(q.table(name)) + ` then create index ` + strings.TrimPrefix(q.table(name), `pgmq.`) + ` on ` + on + `; end if;`
+}
+
+// detachSQL takes the queue out of the extension, as pgmq 1.6 does when it is
+// installed. pg_dump leaves out whatever is in an extension.
+func (q Queue) detachSQL() string {
+	return `declare part text; begin
+		for part in select type || ' ' || identity from pg_catalog.pg_depend, pg_identify_object(classid, objid, 0)
+			where classid = 'pg_catalog.pg_class'::regclass and deptype = 'e' and objid in (to_regclass(` + queue.Literal(q.Table()) + `),
+				to_regclass(` + queue.Literal(q.archive()) + `), to_regclass(pg_get_serial_sequence(` + queue.Literal(q.Table()) + `, 'msg_id')))
+		loop
+			execute 'alter extension pgmq drop ' || part;
+		end loop;
+	end;`
+}
+
+// listSQL gives the queue its row in pgmq.meta, which pgmq 1.5.1 does not dump.
+func (q Queue) listSQL() string {
+	return `insert into pgmq.meta (queue_name, is_partitioned, is_unlogged)
+		select ` + queue.Literal(q.name) + `, relkind = 'p', relpersistence = 'u' from pg_catalog.pg_class
+		where oid = to_regclass(` + queue.Literal(q.Table()) + `)
+			and not exists (select from pgmq.meta where lower(queue_name) = lower(` + queue.Literal(q.name) + `));`
+}
+
+// Mend makes the queue's tables and its row in pgmq.meta agree, and gets it
+// into dumps. It takes the role that owns the queue and the extension.
+func (q Queue) Mend(ctx context.Context, db *sidepool.Pool) error {
+	body := q.createSQL() + q.listSQL() + q.detachSQL()
+	if q == Unrouted {
+		body += q.indexSQL()
+	}
+	if err := q.run(ctx, db, body); err != nil {
+		return fmt.Errorf("mend queue %q: %w", q, err)
+	}
+	return nil
+}
+
+// MendAll mends every queue that needs it, and returns those. It also creates
+// Record and Unrouted, for roles that cannot. Without pgmq it does nothing.
+func MendAll(ctx context.Context, db *sidepool.Pool) (mended []Queue, err error) {
+	if in, err := Inspect(ctx, db); err != nil || !in.Headers {
+		return nil, err
+	}
+	errs := []error{Record.Mend(ctx, db), Unrouted.Mend(ctx, db)}
+	found, err := Survey(ctx, db)
+	for _, f := range found {
+		if f.Exists && f.Archive && f.Listed && !f.NotDumped {
+			continue
+		}
+		if err := f.Queue.Mend(ctx, db); err != nil {
+			errs = append(errs, err)
+		} else {
+			mended = append(mended, f.Queue)
+		}
+	}
+	return mended, errors.Join(append(errs, err)...)
 }

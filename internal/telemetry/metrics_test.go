@@ -16,7 +16,6 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/intentstore"
-	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 	"github.com/pgmill/pgmill/transport"
@@ -169,10 +168,6 @@ func TestUnroutedMessagesAreCounted(t *testing.T) {
 	t.Parallel()
 	topic := unique("nobody")
 	publisher, err := pgmqpubsub.NewPublisher(database(t), pgmqpubsub.PublisherConfig{Topics: true}, nil)
-	if !testenv.HasTopics(t) {
-		require.ErrorIs(t, err, pgmqpubsub.ErrNoTopics)
-		return
-	}
 	require.NoError(t, err)
 	defer publisher.Close()
 	require.NoError(t, publisher.Publish(topic, event(t.Context(), "a"), event(t.Context(), "b")))
