@@ -88,7 +88,7 @@ func intents(t *trial) {
 	runner := must(intentstore.NewRunner(t.pool(2*writers), intentstore.Config{}, quiet))(t)
 	t.closeLater(runner)
 	c := t.tally(false)
-	t.route(applyInInbox, []message.HandlerMiddleware{counted(c), runner.Middleware}, runner)
+	t.route(runner.Handler(applyInInbox), []message.HandlerMiddleware{counted(c), runner.Middleware}, runner)
 	t.timed(func() {
 		t.spread(writers, t.n, func(i int) error { return runner.Publish(topic, t.message(i)) })
 		c.wait()

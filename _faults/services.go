@@ -92,7 +92,7 @@ func (a *app) runIntents(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	router.AddConsumerHandler(string(Intents), topic, r, a.handler(Intents)).AddMiddleware(r.Middleware)
+	router.AddConsumerHandler(string(Intents), topic, r, r.Handler(a.handler(Intents)))
 	return a.launch(ctx, router.Running(), func() error { return errors.Join(router.Run(ctx), r.Close()) })
 }
 

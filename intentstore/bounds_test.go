@@ -10,13 +10,16 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/internal/intents"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
@@ -82,20 +85,20 @@ func TestTimeoutUsesAnAttemptOnEitherSideOfTheMiddleware(t *testing.T) {
 			chain[0], chain[1] = chain[1], chain[0]
 		}
 		w.route(func(router *message.Router) {
-			router.AddConsumerHandler("slow", topic, r, func(msg *message.Message) error {
+			router.AddConsumerHandler("slow", topic, r, r.Handler(func(msg *message.Message) error {
 				_, err := pgmill.Tx(msg.Context()).Exec(msg.Context(), `select pg_sleep(60)`)
 				return err
-			}).AddMiddleware(chain...)
+			})).AddMiddleware(chain...)
 		})
 		w.dispatch(r, "", "a")
 		assert.Contains(t, w.await("a", intentstore.Kept).LastFailure, "deadline exceeded")
 	}
 }
 
-func TestShutdownGivesTheAttemptBack(t *testing.T) {
+func TestShutdownThatRunsOutOfTimeGivesTheAttemptBack(t *testing.T) {
 	t.Parallel()
 	w, g := newWorld(t), newGate()
-	config := intentstore.Config{MaxAttempts: 1, Concurrency: 1}
+	config := intentstore.Config{MaxAttempts: 1, Concurrency: 1, CloseTimeout: 100 * time.Millisecond}
 	r := w.serve(config, g.apply)
 	w.dispatch(r, "", "a", "b", "c")
 	stopped := receive(t, g.reached)
@@ -181,26 +184,34 @@ func TestAttemptThatADatabaseRestartEndedIsNotCounted(t *testing.T) {
 	assert.Equal(t, []string{"a"}, w.effects())
 }
 
-func TestCommandThatAlwaysLosesItsConnectionIsKeptInTheEnd(t *testing.T) {
+func TestWhateverAHandlerReturnsCountsWhileTheDatabaseAnswers(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.record("a")
-	var runs atomic.Int32
-	w.serve(intentstore.Config{MaxAttempts: 1}, func(msg *message.Message) error {
-		if runs.Add(1) == 3 {
-			return apply(msg)
-		}
-		_, err := pgmill.Tx(msg.Context()).Exec(msg.Context(), `select pg_terminate_backend(pg_backend_pid())`)
-		return err
-	})
-	w.awaitGone("a")
+	run := func(sql string) func(context.Context) error {
+		return func(ctx context.Context) error { _, err := pgmill.Tx(ctx).Exec(ctx, sql); return err }
+	}
+	failures := map[string]func(context.Context) error{
+		"its own connection killed": run(`select pg_terminate_backend(pg_backend_pid())`),
+		"out of a resource":         run(`do $$ begin raise configuration_limit_exceeded; end $$`),
+		"another database is down":  func(context.Context) error { return &pgconn.PgError{Code: pgerrcode.CannotConnectNow} },
+		"its own cancelled call":    func(context.Context) error { return context.Canceled },
+		"a nil pointer":             func(context.Context) error { return (*pgconn.PgError)(nil) },
+	}
+	r := w.serve(intentstore.Config{MaxAttempts: 2}, func(msg *message.Message) error { return failures[msg.UUID](msg.Context()) })
+	for name := range failures {
+		w.dispatch(r, "", name)
+		assert.Equal(t, 2, w.await(name, intentstore.Kept).Attempts, name)
+	}
+}
 
-	w.record("b")
-	testenv.Eventually(t, "the losses to add up", func() bool {
-		tag, err := w.pool.Exec(t.Context(), `update pgmill.intents set passes = 100 where passes > 3`)
-		return err == nil && tag.RowsAffected() == 1
-	})
-	assert.Zero(t, w.await("b", intentstore.Kept).Attempts)
+func TestRetryAfterSetsTheWait(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.dispatch(w.serve(intentstore.Config{}, func(*message.Message) error { return pgmill.RetryAfter(errBoom, 3*time.Hour) }), "", "a")
+	w.await("a", intentstore.Retrying)
+	wait, _, err := intents.Next(t.Context(), w.pool, ownSchema)
+	require.NoError(t, err)
+	assert.InDelta(t, 3, wait.Hours(), 0.1)
 }
 
 func TestCommitWhoseReplyIsLostHasOneEffect(t *testing.T) {

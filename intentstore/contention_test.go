@@ -29,7 +29,7 @@ func (w *world) deliverCut(url string, handOver *message.Message, cut func(conte
 	}).runner(intentstore.Config{})
 	msg := handOver.Copy()
 	msg.SetContext(context.WithValue(w.t.Context(), delivering{}, true))
-	_, err := worker.Middleware(consumer(func(*message.Message) error { return pgmill.Permanent(errBoom) }))(msg)
+	_, err := worker.PublishingHandler(consumer(func(*message.Message) error { return pgmill.Permanent(errBoom) }))(msg)
 	require.NoError(w.t, err)
 }
 
@@ -42,7 +42,7 @@ func TestRepeatedHandOverThatCannotBeginLeavesTheRunningOneAlone(t *testing.T) {
 	handOver := receive(t, sent)
 	done := make(chan error, 1)
 	go func() {
-		_, err := r.Middleware(consumer(g.apply))(handOver.Copy())
+		_, err := r.PublishingHandler(consumer(g.apply))(handOver.Copy())
 		done <- err
 	}()
 	receive(t, g.reached)
@@ -66,7 +66,7 @@ func TestHandOverThatCannotBeginIsMadeAgainOnTheSameAttempt(t *testing.T) {
 		proxy.CutAtCommit() // Of the take-over.
 		return nil
 	})
-	_, err := r.Middleware(consumer(apply))(receive(t, sent).Copy())
+	_, err := r.PublishingHandler(consumer(apply))(receive(t, sent).Copy())
 	require.NoError(t, err)
 	assert.Equal(t, []string{"a"}, w.effects())
 }

@@ -23,6 +23,10 @@ const (
 	heavyHeader = "intentHeavy"
 )
 
+// oneTimeHeaders are about one dispatch. They are not stored, so that a handler
+// which copies its metadata does not pass them on to the next command.
+var oneTimeHeaders = []string{heavyHeader, awaitedHeader, occurrenceHeader, wire.DelayedUntil, wire.DelayedFor}
+
 // MarkHeavy declares a command long-running. It will run outside its aggregate's
 // order, in a lane that light commands do not wait for.
 func MarkHeavy(msg *message.Message) { msg.Metadata.Set(heavyHeader, "true") }
@@ -30,6 +34,8 @@ func MarkHeavy(msg *message.Message) { msg.Metadata.Set(heavyHeader, "true") }
 // Publish dispatches commands, and returns once they are recorded. A command
 // whose context carries a transaction is recorded in it, and runs if and when
 // that commits. If any command is refused, none is recorded.
+//
+// A command waits for the time given by [At], [After] or Watermill's delay metadata.
 func (r *Runner) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return nil
@@ -38,68 +44,65 @@ func (r *Runner) Publish(topic string, messages ...*message.Message) error {
 	if err != nil {
 		return err
 	}
-	// A dispatch in a transaction needs nothing of the runner's, so a handler may
-	// make one while the runner closes.
-	if tx == nil && r.ctx.Err() != nil {
-		return failure.ErrClosed
-	}
-	commands := make([]Command, len(messages))
-	for i, msg := range messages {
-		if commands[i], err = r.command(topic, msg); err != nil {
-			return err
-		}
-	}
-	op := r.place(topic).Send(ctx, len(commands))
-	err = r.record(ctx, commands)
+	op := r.place(topic).Send(ctx, len(messages))
+	err = r.dispatch(ctx, tx, topic, op.Carry(messages))
 	op.End(ctx, err)
 	return err
+}
+
+func (r *Runner) dispatch(ctx context.Context, tx *txctx.Tx, topic string, messages []*message.Message) (err error) {
+	call, weight := &recording{commands: make([]Command, len(messages)), own: r.ownID(ctx)}, 0
+	for i, msg := range messages {
+		if call.commands[i], err = r.command(topic, msg); err != nil {
+			return err
+		}
+		weight += len(msg.Payload) + 1024
+	}
+	// A dispatch in a transaction needs nothing of the runner's, and so works after Close.
+	if tx != nil {
+		return r.store.recordIn(ctx, tx, call)
+	}
+	err = r.dispatches.Do(ctx, call, weight)
+	if pgerr.Code(err) == pgerrcode.LockNotAvailable {
+		err = r.contested.Do(ctx, call, weight)
+	}
+	return call.result(err)
 }
 
 func (r *Runner) command(topic string, msg *message.Message) (Command, error) {
 	if err := wire.CheckSize(msg, r.config.MaxMessageBytes); err != nil {
 		return Command{}, err
 	}
-	if msg.Metadata[wire.DelayedUntil] != "" || msg.Metadata[wire.DelayedFor] != "" {
-		return Command{}, failure.Permanent(failure.Config("delay", "an intent runs at once; publish a delayed message whose handler dispatches the command"))
+	due, err := dueOf(msg.Metadata)
+	if err != nil {
+		return Command{}, err
 	}
 	id := wire.ID(msg)
-	if msg.Context().Value(offerKey{r}) == handling(id) {
-		return Command{}, failure.Permanent(failure.Config("UUID", "%.64q is that of the command being handled, and would complete with it; use a new one", id))
+	if h := r.handling(msg.Context()); h != nil && h.id == id && due == nil {
+		return Command{}, failure.Permanent(failure.Config("UUID",
+			"%.64q is that of the command being handled; use a new one, or schedule it again with intentstore.At or After", id))
 	}
 	c := Command{
 		ID: id, Topic: topic, Payload: msg.Payload, Metadata: maps.Clone(wire.Outgoing(msg, id)),
 		AggregateID: msg.Metadata[r.config.KeyHeader],
 		Heavy:       msg.Metadata[heavyHeader] == "true" || slices.Contains(r.config.HeavyTopics, topic),
+		awaited:     msg.Metadata[awaitedHeader] == "true", due: due,
 	}
-	// A handler that copies its metadata must not make the next command heavy.
-	delete(c.Metadata, heavyHeader)
+	for _, header := range oneTimeHeaders {
+		delete(c.Metadata, header)
+	}
 	return c, c.check()
-}
-
-func (r *Runner) record(ctx context.Context, commands []Command) error {
-	if txctx.From(ctx) != nil {
-		return r.store.Record(ctx, commands...)
-	}
-	weight := 0
-	for _, c := range commands {
-		weight += len(c.Payload) + 1024
-	}
-	err := r.dispatches.Do(ctx, commands, weight)
-	if pgerr.Code(err) == pgerrcode.LockNotAvailable {
-		return r.contested.Do(ctx, commands, weight)
-	}
-	return err
 }
 
 // recordTogether commits concurrent dispatches as one. It hardly waits for a
 // lock, as on an id that an open transaction has recorded, since all others would too.
-func (r *Runner) recordTogether(ctx context.Context, calls [][]Command) error {
+func (r *Runner) recordTogether(ctx context.Context, calls []*recording) error {
 	b := sidepool.NewBatch()
 	b.Queue(sidepool.Impatient)
-	return r.store.recordAfter(ctx, b, slices.Concat(calls...))
+	return r.store.recordAfter(ctx, b, calls)
 }
 
 // recordContested commits dispatches that have met a lock, and waits for it.
-func (r *Runner) recordContested(ctx context.Context, calls [][]Command) error {
-	return r.store.recordAfter(ctx, sidepool.NewBatch(), slices.Concat(calls...))
+func (r *Runner) recordContested(ctx context.Context, calls []*recording) error {
+	return r.store.recordAfter(ctx, sidepool.NewBatch(), calls)
 }

@@ -77,7 +77,7 @@ func TestBadCommandsAreRefusedWithoutAbortingTheTransaction(t *testing.T) {
 	r := w.serve(intentstore.Config{MaxMessageBytes: 4096}, apply)
 	require.NoError(t, pgmill.InTx(t.Context(), w.pool, func(ctx context.Context, _ pgx.Tx) error {
 		delayed := command(ctx, "delayed", "")
-		delayed.Metadata.Set("_watermill_delayed_for", "1h")
+		delayed.Metadata.Set("_watermill_delayed_for", "soon")
 		for _, bad := range []*message.Message{
 			command(ctx, "a\x00", ""), command(ctx, "a", "\xff"), command(ctx, "a", strings.Repeat("k", 2000)),
 			command(t.Context(), "outside the transaction", ""), delayed, nil,

@@ -104,7 +104,7 @@ func Example_transport() {
 	runner, err := intentstore.NewRunner(pool, intentstore.Config{Transport: pubSub}, nil)
 	check(err)
 	defer runner.Close()
-	router.AddConsumerHandler("render", "reports", pubSub, render).AddMiddleware(runner.Middleware)
+	router.AddConsumerHandler("render", "reports", pubSub, runner.Handler(render))
 	defer start(ctx, router)()
 
 	msg := message.NewMessage(watermill.NewUUID(), []byte("annual report"))

@@ -3,116 +3,135 @@ package intentstore
 import (
 	"context"
 	"errors"
+	"fmt"
+	"hash/maphash"
 	"sync"
 	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill/components/cqrs"
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
-var (
-	errNoHandler = errors.New("no handler has wanted this command")
-	errNoSign    = failure.Permanent(failure.Config("handler", "it acked a command with no sign of handling it, from behind other middleware; "+
-		"add the runner's middleware last, or call intentstore.Handled, or use Runner.CommandMiddleware for a cqrs.CommandProcessor"))
-)
+var errNoHandler = errors.New("no handler has wanted this command: no cqrs.CommandProcessor accepted it. " +
+	"If its handler is a plain function, add that to the router as runner.Handler(fn)")
 
-// Handled says that the handler with this context has dealt with its command.
-// It is only needed where other middleware stands between [Runner.Middleware]
-// and a consumer handler that does not ask for its transaction.
-//
-// Such a handler cannot be told from that of a cqrs.CommandProcessor, which acks
-// the commands that it does not know. So its intent is kept, not completed.
-func Handled(ctx context.Context) { txctx.From(ctx) }
+// unwantedPasses is after how many offers in vain a command is logged. A few are
+// usual where handlers share a topic.
+const unwantedPasses = 10
 
-// witness is a context that notices when its transaction is asked for.
-type witness struct {
-	context.Context
-	asked atomic.Bool
+// Handler makes fn the handler of a command, as [Runner.Middleware] describes. The
+// command is done if fn returns nil. It needs no middleware, and works under any.
+func (r *Runner) Handler(fn message.NoPublishHandlerFunc) message.NoPublishHandlerFunc {
+	handle := r.PublishingHandler(func(msg *message.Message) ([]*message.Message, error) { return nil, fn(msg) })
+	return func(msg *message.Message) error {
+		_, err := handle(msg)
+		return err
+	}
 }
 
-func (w *witness) Value(key any) any {
-	value := w.Context.Value(key)
-	if _, isTx := value.(*txctx.Tx); isTx {
-		w.asked.Store(true)
+// PublishingHandler is [Runner.Handler] for a function that returns messages. They
+// go to Config.Outbox, and commit with the completion.
+func (r *Runner) PublishingHandler(fn message.HandlerFunc) message.HandlerFunc {
+	return r.Middleware(func(msg *message.Message) ([]*message.Message, error) {
+		h := r.handling(msg.Context())
+		if h == nil || h.id != msg.UUID || !handlertx.Inside(msg) {
+			return fn(msg)
+		}
+		h.accepted.Store(true)
+		return handlertx.Join(fn, msg)
+	})
+}
+
+// handling takes the place of an offer in a handler's context, so that an inner
+// layer of the middleware lets the command through.
+type handling struct {
+	id string
+	tx *txctx.Tx
+	// accepted is the sign without which a command does not complete.
+	accepted atomic.Bool
+}
+
+func (r *Runner) handling(ctx context.Context) *handling {
+	h, _ := ctx.Value(offerKey{r}).(*handling)
+	return h
+}
+
+// ownID returns the id of the command whose transaction is in ctx, if any.
+func (r *Runner) ownID(ctx context.Context) string {
+	if h := r.handling(ctx); h != nil && txctx.Same(h.tx, txctx.From(ctx)) {
+		return h.id
 	}
-	return value
+	return ""
 }
 
 // maxKinds bounds what a handler remembers.
 const maxKinds = 4096
 
-type kind struct{ name, version string }
+// A kind is a command's name and version. Each command without a name is a kind
+// of its own, since nothing says which others a processor would treat alike.
+type kind struct {
+	name, version string
+	nameless      uint64
+}
+
+var kindSeed = maphash.MakeSeed()
 
 func kindOf(msg *message.Message) kind {
-	return kind{msg.Metadata[wire.Name], msg.Metadata[wire.Version]}
+	if name := msg.Metadata[wire.Name]; name != "" {
+		return kind{name: name, version: msg.Metadata[wire.Version]}
+	}
+	return kind{nameless: maphash.Bytes(kindSeed, msg.Payload) ^ maphash.String(kindSeed, fmt.Sprint(msg.UUID, msg.Metadata))}
 }
 
 // A handler is a router's handler under the runner's middleware.
 type handler struct {
-	next   message.HandlerFunc
-	inTx   handlertx.Handler // Around call.
-	nature nature
-	// revealed says that an opaque handler has turned out to be a processor's.
-	revealed atomic.Bool
+	inTx handlertx.Handler
 
-	mu    sync.Mutex
-	wants map[kind]bool
+	mu      sync.Mutex // Guards the fields below.
+	wants   map[kind]bool
+	ignores bool // Some kind is not wanted.
 }
 
-func newHandler(next message.HandlerFunc, n nature) *handler {
-	h := &handler{next: next, nature: n}
-	h.inTx.Next = h.call
+func (r *Runner) newHandler(next message.HandlerFunc) *handler {
+	h := &handler{wants: map[kind]bool{}}
+	h.inTx.Next = func(msg *message.Message) ([]*message.Message, error) {
+		current := r.handling(msg.Context())
+		produced, err := next(msg)
+		// A processor puts the message in its context once it has recognised the name.
+		if cqrs.OriginalMessageFromCtx(msg.Context()) == msg {
+			current.accepted.Store(true)
+		}
+		return produced, err
+	}
 	return h
 }
 
 // declines reports whether the handler is known to ignore commands like msg. It
-// must then leave the hand-over alone, for another handler may have a copy.
+// must then leave the hand-over alone, for another handler may have a copy. This
+// also keeps a plain handler that gives no sign from running again and again.
 func (h *handler) declines(msg *message.Message) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if !h.ignores {
+		return false
+	}
 	wanted, known := h.wants[kindOf(msg)]
 	return known && !wanted
 }
 
-func (h *handler) learn(k kind, wanted bool) {
+func (h *handler) learn(msg *message.Message, wanted bool) {
+	if wanted && msg.Metadata[wire.Name] == "" {
+		return
+	}
+	k := kindOf(msg)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.wants == nil {
-		h.wants = map[kind]bool{}
+	if len(h.wants) >= maxKinds {
+		clear(h.wants)
 	}
-	if k.name != "" && len(h.wants) < maxKinds {
-		h.wants[k] = h.wants[k] || wanted
-	}
-}
-
-// call runs the handler, and turns an ignored command into an error.
-func (h *handler) call(msg *message.Message) (produced []*message.Message, err error) {
-	k := kindOf(msg)
-	w := &witness{Context: msg.Context()}
-	msg.SetContext(w)
-	if produced, err = h.next(msg); err != nil {
-		return nil, err
-	}
-	// A processor puts the message in its context once it has recognised the name.
-	accepted := cqrs.OriginalMessageFromCtx(msg.Context()) == msg
-	if accepted && h.nature == opaque {
-		h.revealed.Store(true)
-	}
-	switch {
-	case h.nature == selective || h.revealed.Load():
-		// Any other sign may be that of middleware in between.
-		if h.learn(k, accepted); !accepted {
-			return nil, errNoHandler
-		}
-	case h.nature == plain || w.asked.Load() || len(produced) > 0:
-	// A processor's handlers are in a router, and have no topic to publish to.
-	case message.HandlerNameFromCtx(w) != "" && message.PublishTopicFromCtx(w) == "":
-		return nil, errNoSign
-	}
-	return produced, nil
+	h.wants[k], h.ignores = h.wants[k] || wanted, h.ignores || !wanted
 }

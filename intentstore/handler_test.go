@@ -3,7 +3,6 @@ package intentstore_test
 import (
 	"context"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -131,75 +130,88 @@ func behindTenancy(outer message.HandlerMiddleware) message.HandlerMiddleware {
 	}
 }
 
+func TestProcessorsBehindMiddlewareThatUsesTheTransactionEachGetTheirCommands(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	r := w.runner(intentstore.Config{})
+	bus := w.process(r, r, behindTenancy(r.Middleware), onReserve,
+		cqrs.NewCommandHandler("charge", func(ctx context.Context, c *charge) error { return writeEffect(ctx, c.ID) }))
+	ids := numbered("", 10)
+	for _, id := range ids {
+		require.NoError(t, bus.Send(t.Context(), &charge{id}))
+	}
+	w.drained()
+	assert.ElementsMatch(t, ids, w.effects())
+}
+
 func TestACommandThatAProcessorIgnoresNeverCompletes(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct {
-		name, failure string
-		wrap          func(*intentstore.Runner) message.HandlerMiddleware
-	}{
-		{"adjacent", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return r.Middleware }},
-		{"declared", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return behindRecoverer(r.CommandMiddleware) }},
-		{"declared, with the transaction in use", "no handler has wanted", func(r *intentstore.Runner) message.HandlerMiddleware { return behindTenancy(r.CommandMiddleware) }},
-		{"hidden", "no sign of handling", func(r *intentstore.Runner) message.HandlerMiddleware { return behindRecoverer(r.Middleware) }},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			t.Parallel()
-			w := newWorld(t)
-			r := w.runner(intentstore.Config{})
-			bus := w.process(r, r, c.wrap(r), onReserve)
-			ignored := func(n int) func() bool {
-				return func() bool {
-					all, err := w.store.List(t.Context(), intentstore.Filter{})
-					return err == nil && len(slices.DeleteFunc(all, func(i intentstore.Intent) bool { return !strings.Contains(i.LastFailure, c.failure) })) == n
-				}
-			}
-			w.dispatch(r, "", "nameless")
-			testenv.Eventually(t, "the first command to be passed over", ignored(1))
-			require.NoError(t, bus.Send(t.Context(), &unknown{}))
-			testenv.Eventually(t, "the unknown command to be passed over", ignored(2))
-			require.NoError(t, bus.Send(t.Context(), &reserve{"known"}))
-			testenv.Eventually(t, "the known command to run", func() bool { return slices.Equal(w.effects(), []string{"known"}) })
-		})
-	}
-}
-
-func TestAHiddenProcessorIsKnownOnceItHasAcceptedACommand(t *testing.T) {
-	t.Parallel()
 	w := newWorld(t)
 	r := w.runner(intentstore.Config{})
-	require.NoError(t, w.process(r, r, behindTenancy(r.Middleware), onReserve).Send(t.Context(), &reserve{"known"}))
-	w.drained()
-	w.dispatch(r, "", "ignored")
-	testenv.Eventually(t, "the command to be passed over", func() bool {
-		intent, err := w.store.Get(t.Context(), "ignored")
-		require.NoError(t, err)
-		return strings.Contains(intent.LastFailure, "no handler has wanted")
+	bus := w.process(r, r, behindTenancy(behindRecoverer(r.Middleware)), onReserve)
+	w.dispatch(r, "", "nameless")
+	require.NoError(t, bus.Send(t.Context(), &unknown{}))
+	testenv.Eventually(t, "both commands to be passed over", func() bool {
+		return w.count(`pgmill.intents where last_failure like 'no handler has wanted%'`) == 2
 	})
+	require.NoError(t, bus.Send(t.Context(), &reserve{"known"}))
+	testenv.Eventually(t, "the known command to run", func() bool { return slices.Equal(w.effects(), []string{"known"}) })
 }
 
-func TestHandlerThatNeedsNoTransactionCompletes(t *testing.T) {
+func TestPlainHandlerUnderMiddlewareIsToldTheFixAndLosesNothing(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	r := w.runner(intentstore.Config{})
-	unused, _ := tap()
+	var runs atomic.Int32
+	router := w.route(func(router *message.Router) {
+		router.AddConsumerHandler("plain", topic, r, func(msg *message.Message) error {
+			runs.Add(1)
+			return apply(msg)
+		}).AddMiddleware(r.Middleware)
+	})
+	w.dispatch(r, "", "a")
+	w.awaitLogged("runner.Handler(fn)")
+	assert.EqualValues(t, 1, runs.Load(), "whatever it does outside its transaction is not repeated")
+	assert.Empty(t, w.effects())
+	require.NoError(t, router.Close())
+
+	w.serve(intentstore.Config{MaxAttempts: 1}, apply)
+	w.awaitGone("a")
+	assert.Equal(t, []string{"a"}, w.effects())
+}
+
+func TestHandlerThatNeedsNoTransactionCompletesUnderAnyMiddleware(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	r := w.runner(intentstore.Config{})
+	chains := map[string][]message.HandlerMiddleware{
+		"none": nil, "other": {middleware.Recoverer}, "own": {r.Middleware}, "own twice": {r.Middleware, r.Middleware},
+		"own, then other": {behindTenancy(r.Middleware), middleware.Timeout(patience)},
+	}
 	w.route(func(router *message.Router) {
-		router.AddConsumerHandler("adjacent", "adjacent", r, func(*message.Message) error { return nil }).AddMiddleware(r.Middleware)
-		//nolint:staticcheck // Programs still use the old name.
-		router.AddNoPublisherHandler("old", "old", r, func(*message.Message) error { return nil }).AddMiddleware(r.Middleware)
-		router.AddHandler("publishing", "publishing", r, "events", unused, func(*message.Message) ([]*message.Message, error) { return nil, nil }).
-			AddMiddleware(behindRecoverer(r.Middleware))
-		router.AddConsumerHandler("hidden", "hidden", r, func(msg *message.Message) error {
-			intentstore.Handled(msg.Context())
-			return nil
-		}).AddMiddleware(behindRecoverer(r.Middleware))
+		for name, chain := range chains {
+			router.AddConsumerHandler(name, name, r, r.Handler(func(*message.Message) error { return nil })).AddMiddleware(chain...)
+		}
 	})
-	for _, topic := range []string{"adjacent", "old", "publishing", "hidden"} {
-		named := command(t.Context(), "named", "")
-		named.Metadata.Set("name", "ping")
-		require.NoError(t, r.Publish(topic, named, command(t.Context(), "nameless", "")))
-		w.awaitGone("named")
-		w.awaitGone("nameless")
+	for name := range chains {
+		require.NoError(t, r.Publish(name, command(t.Context(), name, "")))
+		w.awaitGone(name)
 	}
+}
+
+func TestMiddlewareCannotHideAHandlersFailure(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	r := w.runner(intentstore.Config{})
+	w.route(func(router *message.Router) {
+		router.AddConsumerHandler("handler", topic, r, r.Handler(func(msg *message.Message) error {
+			assert.NoError(t, apply(msg))
+			return errBoom
+		})).AddMiddleware(r.Middleware, middleware.NewIgnoreErrors([]error{errBoom}).Middleware)
+	})
+	w.dispatch(r, "", "a")
+	assert.Contains(t, w.await("a", intentstore.Kept).LastFailure, "boom")
+	assert.Empty(t, w.effects())
 }
 
 func TestSubscriptionWithoutTheMiddlewareRunsOnceAndKeepsTheIntent(t *testing.T) {
@@ -210,7 +222,7 @@ func TestSubscriptionWithoutTheMiddlewareRunsOnceAndKeepsTheIntent(t *testing.T)
 	require.NoError(t, err)
 	w.dispatch(r, "", "a")
 	receive(t, messages).Ack()
-	assert.Contains(t, w.await("a", intentstore.Kept).LastFailure, "add Runner.Middleware")
+	assert.Contains(t, w.await("a", intentstore.Kept).LastFailure, "runner.Handler(fn)")
 }
 
 func TestWhatAHandlerPublishesOrReturnsCommitsWithTheCompletion(t *testing.T) {
@@ -227,29 +239,16 @@ func TestWhatAHandlerPublishesOrReturnsCommitsWithTheCompletion(t *testing.T) {
 	w.route(func(router *message.Router) {
 		router.AddMiddleware(r.Middleware)
 		direct := publisherFunc(func(string, ...*message.Message) error { t.Error("published outside the transaction"); return nil })
-		router.AddHandler("first", topic, r, "events", direct, func(msg *message.Message) ([]*message.Message, error) {
+		router.AddHandler("first", topic, r, "events", direct, r.PublishingHandler(func(msg *message.Message) ([]*message.Message, error) {
 			return []*message.Message{message.NewMessage("returned", nil)}, r.Publish("next", command(msg.Context(), "", ""))
-		})
-		router.AddConsumerHandler("next", "next", r, func(msg *message.Message) error {
+		}))
+		router.AddConsumerHandler("next", "next", r, r.Handler(func(msg *message.Message) error {
 			return writeEffect(msg.Context(), "caused by "+msg.Metadata["causation_id"])
-		})
+		}))
 	})
 	w.dispatch(r, "", "a")
 	w.drained()
 	assert.Equal(t, []string{"events returned", "caused by a"}, w.effects())
-}
-
-func TestMiddlewareAddedTwiceRunsTheHandlerOnce(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t)
-	r := w.runner(intentstore.Config{})
-	w.route(func(router *message.Router) {
-		router.AddMiddleware(r.Middleware)
-		router.AddConsumerHandler("handler", topic, r, apply).AddMiddleware(r.Middleware)
-	})
-	w.dispatch(r, "", "a")
-	w.drained()
-	assert.Equal(t, []string{"a"}, w.effects())
 }
 
 func TestHandlerCannotDispatchUnderItsOwnID(t *testing.T) {
@@ -257,7 +256,7 @@ func TestHandlerCannotDispatchUnderItsOwnID(t *testing.T) {
 	w := newWorld(t)
 	r := w.runner(intentstore.Config{})
 	w.route(func(router *message.Router) {
-		router.AddConsumerHandler("handler", topic, r, func(msg *message.Message) error { return r.Publish("next", msg) }).AddMiddleware(r.Middleware)
+		router.AddConsumerHandler("handler", topic, r, r.Handler(func(msg *message.Message) error { return r.Publish("next", msg) }))
 	})
 	w.dispatch(r, "", "a")
 	assert.Contains(t, w.await("a", intentstore.Kept).LastFailure, "use a new one")
@@ -269,9 +268,9 @@ func TestReturningMessagesWithoutAnOutboxKeepsTheIntent(t *testing.T) {
 	r := w.runner(intentstore.Config{})
 	w.route(func(router *message.Router) {
 		unused, _ := tap()
-		router.AddHandler("handler", topic, r, "events", unused, func(msg *message.Message) ([]*message.Message, error) {
+		router.AddHandler("handler", topic, r, "events", unused, r.PublishingHandler(func(msg *message.Message) ([]*message.Message, error) {
 			return []*message.Message{message.NewMessage("returned", nil)}, apply(msg)
-		}).AddMiddleware(r.Middleware)
+		}))
 	})
 	w.dispatch(r, "", "a")
 	assert.Contains(t, w.await("a", intentstore.Kept).LastFailure, "Outbox")

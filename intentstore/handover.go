@@ -29,7 +29,7 @@ func (s *Store) Renew(ctx context.Context, handOvers ...HandOver) ([]HandOver, e
 	b := sidepool.NewBatch()
 	b.Queue(s.sql(renewSQL), ids, stamps).Query(collect(&renewed, scanHandOver))
 	b.Queue(s.sql(forgetRenewalsSQL))
-	if err := s.side.Send(ctx, b); err != nil {
+	if err := s.send(ctx, b); err != nil {
 		return nil, fmt.Errorf("intentstore: renew: %w", err)
 	}
 	return renewed, nil
@@ -108,7 +108,7 @@ func (s *Store) conclude(ctx context.Context, h HandOver, o outcome) (kept bool,
 	b := sidepool.NewBatch()
 	b.Queue(s.sql(endSQL), h.ID, timestamp(h.Stamp), o.text(), o.giveBack, o.conflict, o.pass, o.keep, o.bound, o.delay.Seconds(), o.taker).
 		Query(collect(&rows, pgx.RowTo[bool]))
-	if err := s.side.Send(ctx, b); err != nil {
+	if err := s.send(ctx, b); err != nil {
 		return false, fmt.Errorf("intentstore: update intents: %w", err)
 	}
 	return slices.Contains(rows, true), fenced(len(rows), nil)
@@ -126,7 +126,7 @@ func (s *Store) postpone(ctx context.Context, o outcome, handOvers ...HandOver) 
 	for _, h := range handOvers {
 		b.Queue(s.sql(postponeSQL), h.ID, timestamp(h.Stamp), o.text(), o.pass, o.delay.Seconds())
 	}
-	return s.side.Send(ctx, b)
+	return s.send(ctx, b)
 }
 
 func fenced(changed int, err error) error {

@@ -1,6 +1,7 @@
 package intentstore
 
 import (
+	"cmp"
 	"errors"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/handlertx"
+	"github.com/pgmill/pgmill/internal/intents"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
@@ -23,6 +25,15 @@ var (
 	// ErrStale means that a hand-over is over: it has an outcome already, or its
 	// intent has completed, been kept or been claimed again. Nothing was changed.
 	ErrStale = errors.New("intentstore: the hand-over is over")
+	// ErrStarted means that a command could not be moved or cancelled, because it
+	// is running. Nothing was changed, and the caller's transaction stays usable.
+	ErrStarted = errors.New("intentstore: the command has started")
+	// ErrKept means that an awaited command has failed for good, and is kept for
+	// an operator. The error's text includes that of the last failure.
+	ErrKept = errors.New("intentstore: the command has failed and is kept")
+	// ErrAwaitInTx means that a command was awaited inside a transaction.
+	ErrAwaitInTx = errors.New("intentstore: a command cannot be awaited in a transaction, since it runs only after that commits; " +
+		"await it afterwards, or use pgmill.WithoutTx")
 	// ErrNoOutbox means that a handler returned messages and Config.Outbox is nil.
 	ErrNoOutbox = handlertx.ErrNoOutbox
 	// ErrTxUnusable means that a handler left a transaction that cannot commit,
@@ -46,6 +57,9 @@ type Command struct {
 	Heavy bool
 	// RecordedAt is when the dispatch began. Zero means now, on the database's clock.
 	RecordedAt time.Time
+
+	due     *due // Nil unless it is scheduled.
+	awaited bool
 }
 
 // maxNameBytes keeps ids, topics and aggregates within what an index can hold.
@@ -53,16 +67,19 @@ const maxNameBytes = 1024
 
 // check refuses what would abort the caller's transaction.
 func (c Command) check() error {
-	if c.ID == "" || c.Topic == "" {
-		return failure.Permanent(failure.Config("Command", "it needs an id and a topic"))
-	}
-	for _, field := range [][2]string{{"ID", c.ID}, {"Topic", c.Topic}, {"AggregateID", c.AggregateID}} {
-		if len(field[1]) > maxNameBytes || !wire.IsText(field[1]) {
-			return failure.Permanent(failure.Config(field[0], "%.64q must be at most %d bytes of UTF-8 without NUL", field[1], maxNameBytes))
-		}
+	if err := cmp.Or(checkName("ID", c.ID), checkName("Topic", c.Topic), checkName("AggregateID", cmp.Or(c.AggregateID, "-")),
+		checkName(intents.ServiceHeader, cmp.Or(c.Metadata[intents.ServiceHeader], "-"))); err != nil {
+		return err
 	}
 	if year := c.RecordedAt.Year(); year < 1 || year > 9999 {
 		return failure.Permanent(failure.Config("RecordedAt", "the year %d is out of range", year))
+	}
+	return nil
+}
+
+func checkName(field, name string) error {
+	if name == "" || len(name) > maxNameBytes || !wire.IsText(name) {
+		return failure.Permanent(failure.Config(field, "%.64q must be 1 to %d bytes of UTF-8 without NUL", name, maxNameBytes))
 	}
 	return nil
 }
@@ -115,12 +132,15 @@ type HandOver struct {
 func (i Intent) HandOver() HandOver { return HandOver{ID: i.ID, Stamp: i.ClaimedAt} }
 
 // scanIntent reads intentColumns.
-func scanIntent(row pgx.CollectableRow) (Intent, error) {
+func scanIntent(row pgx.CollectableRow) (Intent, error) { return scanIntentAnd(row) }
+
+// scanIntentAnd reads intentColumns and those that follow them.
+func scanIntentAnd(row pgx.Row, more ...any) (Intent, error) {
 	var i Intent
 	var metadata string
 	var claimed, handedOver, kept pgtype.Timestamptz
-	err := row.Scan(&i.ID, &i.Topic, &i.Payload, &metadata, &i.AggregateID, &i.Heavy, &i.RecordedAt,
-		&i.State, &i.Attempts, &i.Conflicts, &claimed, &handedOver, &i.LastFailure, &kept)
+	err := row.Scan(append([]any{&i.ID, &i.Topic, &i.Payload, &metadata, &i.AggregateID, &i.Heavy, &i.RecordedAt,
+		&i.State, &i.Attempts, &i.Conflicts, &claimed, &handedOver, &i.LastFailure, &kept}, more...)...)
 	i.Metadata, _ = wire.DecodeHeaders(metadata)
 	i.ClaimedAt, i.HandedOverAt, i.KeptAt = claimed.Time, handedOver.Time, kept.Time
 	return i, err

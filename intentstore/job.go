@@ -3,6 +3,7 @@ package intentstore
 import (
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -13,16 +14,18 @@ import (
 // A job is a hand-over that this process holds, and whose lease it renews.
 type job struct {
 	ticket
-	// ctx ends when the lease is lost or the runner closes.
+	// ctx ends when the lease is lost, or when a shutdown has waited long enough.
 	ctx    context.Context
 	cancel context.CancelCauseFunc
+	// vacate gives up its place in a lane, if it has one. It may be called again.
+	vacate func()
 }
 
 // hold starts a job whose lease was asked for at the given time. The caller is
 // counted in r.work, and calls drop.
 func (r *Runner) hold(t ticket, asked time.Time) *job {
-	j := &job{ticket: t}
-	j.ctx, j.cancel = context.WithCancelCause(r.ctx)
+	j := &job{ticket: t, vacate: func() {}}
+	j.ctx, j.cancel = context.WithCancelCause(r.draining)
 	r.leases.Add(j, asked)
 	return j
 }
@@ -44,14 +47,25 @@ func (r *Runner) enqueue(j *job, run func()) {
 	l := r.laneOf(j.ticket)
 	l.admit()
 	r.work.Go(func() {
-		defer r.resumer.wake()
-		defer l.leave()
 		defer r.drop(j)
+		admitted := false
 		select {
 		case l.slots <- struct{}{}:
-			defer func() { <-l.slots }()
-			run()
+			admitted = true
 		case <-j.ctx.Done():
+		case <-r.ctx.Done():
+		}
+		j.vacate = sync.OnceFunc(func() {
+			if admitted {
+				<-l.slots
+			}
+			l.leave()
+			r.resumer.wake()
+		})
+		defer j.vacate()
+		if admitted {
+			run()
+		} else {
 			r.postpone(outcome{}, j.HandOver)
 		}
 	})
@@ -109,12 +123,12 @@ func (r *Runner) postpone(o outcome, handOvers ...HandOver) {
 	r.resumer.wake()
 }
 
-// persist repeats a write through an outage, and reports whether it took effect.
+// persist repeats a write through an outage or a lock, and reports whether it took effect.
 // A closing runner gives up, which leaves the intent to be resumed after the grace.
 func (r *Runner) persist(write func(context.Context) error) bool {
 	outage := retry.Outage{Logger: r.logger, What: "record the outcome of a hand-over"}
 	for {
-		err := write(context.Background())
+		err := write(briefly(context.Background()))
 		if err == nil || errors.Is(err, ErrStale) {
 			outage.Over()
 			return err == nil

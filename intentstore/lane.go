@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/pgmill/pgmill/internal/handlertx"
 )
 
 const (
@@ -14,9 +14,9 @@ const (
 	maxReserve  = 256
 )
 
-// A lane runs a limited number of jobs at once, on the connections of its pool.
+// A lane runs a limited number of jobs at once, on the connections of its database.
 type lane struct {
-	pool  *pgxpool.Pool
+	db    *handlertx.DB
 	slots chan struct{}
 
 	mu       sync.Mutex // Guards the fields below.
@@ -27,8 +27,8 @@ type lane struct {
 	left     time.Time // When the last job finished.
 }
 
-func newLane(pool *pgxpool.Pool, size int) *lane {
-	return &lane{pool: pool, slots: make(chan struct{}, size), counted: time.Now()}
+func newLane(db *handlertx.DB, size int) *lane {
+	return &lane{db: db, slots: make(chan struct{}, size), counted: time.Now()}
 }
 
 // room returns how many jobs to claim. It is zero until half the reserve is used.

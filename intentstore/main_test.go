@@ -13,6 +13,8 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/internal/intents"
+	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
@@ -65,6 +67,31 @@ func (w *world) exec(sql string, args ...any) {
 	require.NoError(w.t, err)
 }
 
+// count returns the number of rows in a from clause.
+func (w *world) count(from string) (n int) {
+	w.t.Helper()
+	require.NoError(w.t, w.pool.QueryRow(w.t.Context(), `select count(*) from `+from).Scan(&n))
+	return n
+}
+
+var ownSchema, _ = schema.Parse("")
+
+// advance makes time pass for timers, retries, rates and schedules.
+func (w *world) advance(d time.Duration) {
+	w.t.Helper()
+	require.NoError(w.t, intents.Advance(w.t.Context(), w.pool, ownSchema, d))
+}
+
+// idle waits until nothing is running or free to start.
+func (w *world) idle() {
+	w.t.Helper()
+	testenv.Eventually(w.t, "the runners to be idle", func() bool {
+		busy, err := intents.Busy(w.t.Context(), w.pool, ownSchema)
+		require.NoError(w.t, err)
+		return !busy
+	})
+}
+
 // runner starts a runner that retries quickly and, unless told to, waits out no grace.
 func (w *world) runner(config intentstore.Config) *intentstore.Runner {
 	w.t.Helper()
@@ -100,7 +127,7 @@ func (w *world) serve(config intentstore.Config, handle message.NoPublishHandler
 	w.t.Helper()
 	r := w.runner(config)
 	w.route(func(router *message.Router) {
-		router.AddConsumerHandler("handler", topic, r, handle).AddMiddleware(r.Middleware)
+		router.AddConsumerHandler("handler", topic, r, r.Handler(handle))
 	})
 	return r
 }

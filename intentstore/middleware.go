@@ -2,7 +2,6 @@ package intentstore
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -16,29 +15,18 @@ import (
 // slot. Any more are left in the store, and resumed after the grace.
 const maxWaitingHeavy = 256
 
-// Middleware runs a router's handler for a command: once for each claim, in a
-// transaction that pgmill.Tx returns and that also completes the intent. A late
+// Middleware runs the handlers of a cqrs.CommandProcessor: once for each claim, in
+// a transaction that pgmill.Tx returns and that also completes the intent. A late
 // or repeated hand-over is acked without running the handler. So is a failure,
 // once recorded, because it is the runner that retries. A message that is not a
 // hand-over goes to the handler untouched.
 //
-// The handlers of a cqrs.CommandProcessor ack the commands that they do not know.
-// Such a command is not completed but handed over again, for another handler. One
-// that no handler has wanted after about five minutes is kept.
-//
-// Add it after all other middleware, so that it is next to the handler. If it
-// cannot be, see [Runner.CommandMiddleware] and [Handled].
+// A processor acks the commands that it does not know, so nil is no sign that a
+// command is done. One that the processor has not accepted is rolled back and
+// handed over again, for another handler, and is kept after about five minutes.
+// A plain handler therefore needs [Runner.Handler].
 func (r *Runner) Middleware(next message.HandlerFunc) message.HandlerFunc {
-	return r.wrap(newHandler(next, natureOf(next)))
-}
-
-// CommandMiddleware is [Runner.Middleware] for a handler that is known to be a
-// cqrs.CommandProcessor's, even with other middleware in between.
-func (r *Runner) CommandMiddleware(next message.HandlerFunc) message.HandlerFunc {
-	return r.wrap(newHandler(next, selective))
-}
-
-func (r *Runner) wrap(h *handler) message.HandlerFunc {
+	h := r.newHandler(next)
 	return func(msg *message.Message) ([]*message.Message, error) {
 		if o, _ := msg.Context().Value(offerKey{r}).(*offer); o != nil && o.ID == msg.UUID {
 			if !o.entered.Swap(true) {
@@ -56,7 +44,7 @@ func (r *Runner) wrap(h *handler) message.HandlerFunc {
 		case err != nil:
 			err = failure.Permanent(fmt.Errorf("intentstore: unreadable %s header: %w", ticketHeader, err))
 		case !ours:
-			return h.next(msg)
+			return next(msg)
 		default:
 			err = r.receive(t, h, msg)
 		}
@@ -69,22 +57,26 @@ func (r *Runner) wrap(h *handler) message.HandlerFunc {
 // was not taken over, and asks for its redelivery.
 func (r *Runner) receive(t ticket, h *handler, msg *message.Message) error {
 	if !r.enter() {
-		return failure.Outage(failure.ErrClosed)
+		return failure.Unhandled(failure.ErrClosed)
 	}
 	defer r.work.Done()
+	r.noteReceived(t.topic)
 	switch {
 	case h.declines(msg):
 		r.postpone(outcome{cause: errNoHandler, pass: true}, t.HandOver)
 	case !t.heavy:
 		j := r.hold(t, time.Now())
 		defer r.drop(j)
-		return failure.Outage(r.attempt(j, h, msg))
+		if r.policy(t.topic).Concurrency > 0 {
+			defer r.resumer.wake()
+		}
+		return failure.Unhandled(r.attempt(j, h, msg))
 	case r.heavy.waiting() < maxWaitingHeavy:
 		// The ack frees the transport for light commands. The intent is durable without it.
 		j := r.hold(t, time.Now())
 		detached := newMessage(context.WithoutCancel(msg.Context()), msg.UUID, msg.Payload, msg.Metadata)
 		r.enqueue(j, func() {
-			if err := r.attempt(j, h, detached); errors.Is(context.Cause(j.ctx), failure.ErrClosed) {
+			if err := r.attempt(j, h, detached); err != nil && r.ctx.Err() != nil {
 				r.postpone(outcome{}, t.HandOver)
 			} else if err != nil {
 				r.postpone(outcome{cause: err, delay: r.config.RetryDelay}, t.HandOver)
@@ -92,4 +84,15 @@ func (r *Runner) receive(t ticket, h *handler, msg *message.Message) error {
 		})
 	}
 	return nil
+}
+
+// noteReceived records that this runner handles a topic, which over a transport
+// it can only learn from a hand-over.
+func (r *Runner) noteReceived(topic string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.received[topic] && len(r.received) < maxKinds {
+		r.received[topic] = true
+		r.unregistered.Store(true)
+	}
 }

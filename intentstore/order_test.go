@@ -54,7 +54,7 @@ func TestCommandsOfOneTransactionRunInOrderAcrossTopics(t *testing.T) {
 	r := w.serve(intentstore.Config{}, apply)
 	other := w.runner(intentstore.Config{})
 	w.route(func(router *message.Router) {
-		router.AddConsumerHandler("other", "other", other, apply).AddMiddleware(other.Middleware)
+		router.AddConsumerHandler("other", "other", other, other.Handler(apply))
 	})
 	require.NoError(t, pgmill.InTx(t.Context(), w.pool, func(ctx context.Context, _ pgx.Tx) error {
 		require.NoError(t, r.Publish("other", command(ctx, "z", "a"), command(ctx, "y", "a")))

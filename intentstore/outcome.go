@@ -3,12 +3,14 @@ package intentstore
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/jackc/pgerrcode"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/telemetry"
@@ -20,42 +22,37 @@ const (
 	maxConflictDelay = time.Second
 )
 
-// judge decides what the error of an attempt costs. ctx is the handler's, and
-// cut says whether its connection has closed.
-func (r *Runner) judge(ctx context.Context, err error, p progress, cut bool) outcome {
-	code := pgerr.Code(err)
-	// pgx closes a connection whose context ends, which is not an outage.
-	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
-	interrupted := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+// mistakes are faults in how a handler is written or set up. Another attempt
+// would only repeat whatever has escaped the transaction.
+var mistakes = []error{handlertx.ErrEnded, handlertx.ErrNoTopic, ErrMiddlewareOrder, ErrNoOutbox}
+
+// judge decides what the error of an attempt costs. ctx is the handler's.
+func (a *attempt) judge(ctx context.Context, err error, p progress, began time.Time) outcome {
+	r, policy, code := a.runner, a.policy.retry(a.runner.config), pgerr.Code(err)
+	closing := r.ctx.Err() != nil || errors.Is(a.delivered.Context().Err(), context.Canceled)
 	switch {
 	case errors.Is(err, errNoHandler):
-		return outcome{cause: err, giveBack: true, pass: true}
-	case errors.Is(err, errOvertaken), errors.Is(ctx.Err(), context.Canceled), r.ctx.Err() != nil && errors.Is(err, failure.ErrClosed):
-		// A transport that cancels every delivery looks like a shutdown, and must meet a bound.
+		return outcome{cause: errNoHandler, giveBack: true, pass: true}
+	case errors.Is(err, errOvertaken), errors.Is(ctx.Err(), context.Canceled), closing && errors.Is(err, failure.ErrClosed):
 		return outcome{giveBack: true, pass: true}
-	case failure.IsPermanent(err):
+	case failure.IsPermanent(err), slices.ContainsFunc(mistakes, func(mistake error) bool { return errors.Is(err, mistake) }):
 		return outcome{cause: err, keep: true}
 	case errors.Is(err, ErrConflict), code == pgerrcode.SerializationFailure, code == pgerrcode.DeadlockDetected:
-		return outcome{
-			cause: err, giveBack: true, conflict: true, keep: p.Conflicts+1 >= r.config.MaxConflicts,
-			delay: retry.Delay(p.Conflicts+1, conflictDelay, min(maxConflictDelay, r.config.MaxRetryDelay)),
-		}
-	case timedOut:
-	case cut && !interrupted && (code == "" || pgerr.IsOutage(err)):
-		// An outage cuts an attempt once. A command that does so every time must meet a bound.
-		return outcome{cause: err, giveBack: true, pass: true}
-	case pgerr.IsOutage(err) && !cut:
-		return outcome{cause: err, giveBack: true, delay: r.config.RetryDelay}
+		conflicts := retry.Policy{Attempts: r.config.MaxConflicts, Delay: conflictDelay, MaxDelay: min(maxConflictDelay, policy.MaxDelay)}
+		v := conflicts.Decide(err, p.Conflicts, false)
+		return outcome{cause: err, giveBack: true, conflict: true, keep: v.GiveUp, delay: v.Wait}
 	}
-	return r.failed(err, p.Attempts)
+	return failed(policy, err, p.Attempts, r.store.side.Trouble(ctx, began) != nil)
 }
 
-// failed is the outcome of an attempt that counts.
-func (r *Runner) failed(err error, attempts int) outcome {
-	return outcome{
-		cause: err, keep: failure.IsPermanent(err), bound: r.config.MaxAttempts,
-		delay: retry.Delay(attempts, r.config.RetryDelay, r.config.MaxRetryDelay),
+// failed is the outcome of an error in an intent's nth attempt.
+func failed(policy retry.Policy, err error, n int, outage bool) outcome {
+	v := policy.Decide(err, n-1, outage)
+	if v.Attempts < n {
+		return outcome{cause: err, giveBack: true, delay: v.Wait}
 	}
+	// The store compares the bound, since an attempt may have been given back meanwhile.
+	return outcome{cause: err, keep: failure.IsPermanent(err), bound: policy.Attempts, delay: v.Wait}
 }
 
 // settle records an outcome, and reports it.

@@ -59,7 +59,7 @@ func worker(args []string) error {
 			return next(msg)
 		}
 	}
-	router.AddConsumerHandler("handler", topic, r, func(msg *message.Message) error {
+	router.AddConsumerHandler("handler", topic, r, r.Handler(func(msg *message.Message) error {
 		err := apply(msg)
 		reach("during", msg)
 		switch point {
@@ -71,7 +71,7 @@ func worker(args []string) error {
 			return errors.Join(err, msg.Context().Err())
 		}
 		return err
-	}).AddMiddleware(around, r.Middleware)
+	})).AddMiddleware(around)
 	fmt.Println("ready")
 	return router.Run(ctx)
 }

@@ -12,17 +12,6 @@ const (
 		` + stateName + `, i.attempts, i.conflicts, i.claimed_at, ` + lastHandOver + `, coalesce(i.last_failure, ''), i.kept_at`
 )
 
-// A command that follows another of its aggregate in one statement starts out
-// queued. One that follows a row already there cannot: that row may complete,
-// and look for its successor, before this one has committed.
-const recordSQL = `
-	insert into {{schema}}.intents (id, topic, payload, metadata, aggregate_id, heavy, recorded_at, due_at)
-	select id, topic, coalesce(payload, ''), metadata::jsonb, nullif(aggregate_id, ''), heavy,
-		coalesce(began::timestamptz, clock_timestamp()), case when not follows then clock_timestamp() end
-	from unnest($1::text[], $2::text[], $3::bytea[], $4::text[], $5::text[], $6::boolean[], $7::text[], $8::boolean[])
-		as c (id, topic, payload, metadata, aggregate_id, heavy, began, follows)
-	on conflict (id) do nothing`
-
 const dueSQL = `
 	select ` + intentColumns + ` from {{schema}}.intents i
 	where i.kept_at is null and greatest(i.recorded_at, ` + lastHandOver + `) <= now() - make_interval(secs => $1::float8)
@@ -99,7 +88,8 @@ const postponeSQL = `
 	update {{schema}}.intents i
 	set state = 'pending', passes = i.passes + $4::boolean::int, last_failure = coalesce($3::text, i.last_failure),
 		due_at = now() + case when $4::boolean then ` + passDelay + ` else make_interval(secs => $5::float8) end
-	where i.id = $1::text and i.claimed_at = $2::text::timestamptz and i.state = 'handed_over'`
+	where i.id = (select id from {{schema}}.intents
+		where id = $1::text and claimed_at = $2::text::timestamptz and state = 'handed_over' for update skip locked)`
 
 const matchesFilter = `
 	($1::text = '' or ` + stateName + ` = $1::text) and ($2::text = '' or i.topic = $2::text)

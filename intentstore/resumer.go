@@ -8,7 +8,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pgmill/pgmill/internal/prune"
 	"github.com/pgmill/pgmill/internal/retry"
+	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wake"
 )
 
@@ -22,6 +24,9 @@ const (
 	// the resumer lets work gather for the next. A lone claim causes no pause.
 	pausePerClaim = 250 * time.Microsecond
 	maxPause      = 8 * time.Millisecond
+
+	// startMargin is how long a handler is given to begin before a rate's period starts.
+	startMargin = 25 * time.Millisecond
 )
 
 // The resumer hands over what is due: new commands, retries, the next command
@@ -34,16 +39,28 @@ type resumer struct {
 	watcher   *wake.Watcher
 	lookAhead int
 	swept     time.Time
+	chores    retry.Outage
+	releasing bool      // The last pass was followed by a release of timers, and more may be due.
 	reached   time.Time // When the last pass that succeeded began.
 	failing   bool      // The last pass did not succeed.
 	cutOff    time.Time // The latest time known to be in a long outage.
 
-	mu    sync.Mutex
-	freed map[string]struct{} // Aggregates whose turn has ended.
+	mu      sync.Mutex          // Guards the fields below.
+	freed   map[string]struct{} // Aggregates whose turn has ended.
+	started []start
+}
+
+// A start is a hand-over under a rate whose handler has begun.
+type start struct {
+	HandOver
+	period time.Duration
 }
 
 func newResumer(r *Runner) *resumer {
-	return &resumer{runner: r, signals: make(chan struct{}, 1), freed: map[string]struct{}{}}
+	return &resumer{
+		runner: r, signals: make(chan struct{}, 1), freed: map[string]struct{}{},
+		chores: retry.Outage{Logger: r.logger, What: "release timers or sweep intents"},
+	}
 }
 
 func (s *resumer) wake() {
@@ -66,12 +83,24 @@ func (s *resumer) free(aggregates ...string) {
 	}
 }
 
-func (s *resumer) takeFreed() []string {
+// starting says that a handler under a rate is about to begin. Its period is
+// counted from a little later, so that no delay on the way can bring two starts
+// closer than the rate allows. Should this be lost, it is counted from the end.
+func (s *resumer) starting(h HandOver, period time.Duration) {
+	time.AfterFunc(min(period/10, startMargin), func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.started = append(s.started, start{h, period})
+		s.wake()
+	})
+}
+
+func (s *resumer) take() (freed []string, started []start) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	freed := slices.Collect(maps.Keys(s.freed))
+	freed, started, s.started = slices.Collect(maps.Keys(s.freed)), s.started, nil
 	clear(s.freed)
-	return freed
+	return freed, started
 }
 
 func (s *resumer) run() {
@@ -120,30 +149,45 @@ func (s *resumer) step(polled bool) error {
 	r := s.runner
 	p, serving := s.plan()
 	if serving {
-		if err := s.watch(); err != nil {
-			return err
+		// Nothing is claimed before the runner's own limits are known.
+		if r.unregistered.Load() {
+			if err := r.register(r.ctx); err != nil {
+				r.unregistered.Store(true)
+				return err
+			}
 		}
+		s.sweep()
 	}
 	// Between polls, light commands do not pay for a look at an idle heavy lane.
-	if !polled && !r.heavy.active() && r.config.Transport == nil {
+	if !polled && !s.releasing && !r.heavy.active() && r.config.Transport == nil {
 		p.heavy = 0
 	}
-	if serving && !polled && p.light+p.heavy == 0 {
+	p.timers = serving && (polled || s.releasing)
+	if serving && !p.timers && p.light+p.heavy == 0 {
 		return nil
 	}
-	if p.freed = s.takeFreed(); len(p.freed) == 0 && p.light+p.heavy == 0 {
+	freed, started := s.take()
+	if p.freed = freed; len(freed)+len(started)+p.light+p.heavy == 0 && !p.timers {
 		return nil
+	}
+	for _, st := range started {
+		p.started = append(p.started, st.HandOver)
 	}
 	asked := time.Now()
 	p.patient = s.patient()
 	// Cancelling a pass could leave claims that nobody knows of until the grace is over.
-	moved, err := r.store.advance(context.Background(), &r.config, p)
+	result, err := r.store.advance(context.Background(), &r.config, p)
 	if s.failing = err != nil; s.failing {
-		s.free(p.freed...)
+		s.free(freed...)
 		return err
 	}
 	s.reached = asked
-	claimed := s.sort(moved)
+	s.follow(result, started)
+	return s.handOver(result.claimed, asked)
+}
+
+func (s *resumer) handOver(claimed []Intent, asked time.Time) error {
+	r := s.runner
 	if r.config.Transport != nil {
 		return r.send(claimed)
 	}
@@ -168,51 +212,82 @@ func (s *resumer) patient() bool {
 	return time.Since(s.cutOff) < grace
 }
 
-// watch starts to listen for hints, and now and then frees stalled aggregates.
-func (s *resumer) watch() error {
-	store := s.runner.store
+// sweep starts to listen for hints. Now and then it frees stalled aggregates and
+// shows that the runner is alive. Its failures do not stand in the way of the passes.
+func (s *resumer) sweep() {
+	r := s.runner
 	if s.watcher == nil {
-		s.watcher = wake.Watch(store.pool, store.sql(table), "seq")
+		s.watcher = wake.Watch(r.store.pool, r.store.sql(table), "seq")
+		r.work.Go(func() { prune.Loop(r.ctx, r.config.ResultRetention, r.logger, r.prune) })
 	}
 	if time.Since(s.swept) < sweepEvery {
-		return nil
+		return
 	}
-	// A sweep that fails must not stand in the way of the passes.
 	s.swept = time.Now()
-	stalled, err := store.stalled(s.runner.ctx)
+	stalled, err := r.store.stalled(r.ctx)
 	s.free(stalled...)
-	return err
+	if err == nil {
+		err = r.register(r.ctx)
+	}
+	s.reportChore(err)
 }
 
-// sort deals with the intents that a pass kept or queued, and returns its claims.
-func (s *resumer) sort(moved []Intent) (claimed []Intent) {
-	lookAhead := 0
-	for _, i := range moved {
-		switch i.State {
-		case Queued:
-			lookAhead = min(4*s.lookAhead+8, maxLookAhead)
-			s.wake()
-		case Kept:
-			s.runner.reportKept(ticketOf(i), errors.New(i.LastFailure))
-			s.free(i.AggregateID)
-			s.wake()
-		default:
-			claimed = append(claimed, i)
+func (s *resumer) reportChore(err error) {
+	if err == nil {
+		s.chores.Over()
+	} else if s.runner.ctx.Err() == nil {
+		s.chores.Failed(err)
+	}
+}
+
+// follow does all that a pass calls for, apart from handing over its claims.
+func (s *resumer) follow(result passResult, started []start) {
+	r := s.runner
+	for _, i := range result.kept {
+		r.reportKept(ticketOf(i), errors.New(i.LastFailure))
+		s.free(i.AggregateID)
+		s.wake()
+	}
+	for _, i := range result.unwanted {
+		r.logger.Error("Command has no handler, and will be kept unless one appears", errNoHandler, ticketOf(i).fields())
+	}
+	for _, st := range started {
+		// Beside a long period, the wait for the next poll is nothing.
+		if st.period <= time.Minute {
+			time.AfterFunc(st.period, s.wake)
 		}
 	}
+
+	lookAhead := 2 * result.locked
+	if result.queued > 0 {
+		lookAhead = max(lookAhead, 4*s.lookAhead+8)
+	}
+	lookAhead = min(lookAhead, maxLookAhead)
+	if result.queued > 0 || lookAhead > s.lookAhead {
+		s.wake()
+	}
 	s.lookAhead = lookAhead
-	return claimed
+
+	if s.releasing = false; result.timersDue {
+		var err error
+		if s.releasing, err = r.store.releaseTimers(r.ctx); s.releasing {
+			s.wake()
+		}
+		s.reportChore(err)
+	}
 }
 
-// close passes on the last turns that ended here. Should that fail, another
-// resumer's sweep does it.
+// close passes on the last turns that ended here, and says that the runner has
+// gone. Should that fail, other resumers soon find out by themselves.
 func (s *resumer) close() {
+	r := s.runner
+	ctx, cancel := context.WithTimeout(context.Background(), finalTimeout)
+	defer cancel()
+	if freed, _ := s.take(); len(freed) > 0 {
+		_, _ = r.store.advance(ctx, &r.config, pass{freed: freed})
+	}
 	if s.watcher != nil {
 		s.watcher.Close()
-	}
-	if freed := s.takeFreed(); len(freed) > 0 {
-		ctx, cancel := context.WithTimeout(context.Background(), finalTimeout)
-		defer cancel()
-		_, _ = s.runner.store.advance(ctx, &s.runner.config, pass{freed: freed})
+		_, _ = r.store.write(ctx, sidepool.NewBatch(), unregisterSQL, r.id)
 	}
 }

@@ -2,21 +2,22 @@ package intentstore
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/memo"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
-	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wake"
-	"github.com/pgmill/pgmill/internal/wire"
 )
 
 // StoreConfig configures a [Store].
@@ -70,53 +71,6 @@ func (s *Store) Close() error {
 	return nil
 }
 
-// Record makes commands durable, all or none, and counts the first attempt of
-// each. A command whose id is already recorded is left as it is.
-func (s *Store) Record(ctx context.Context, commands ...Command) error {
-	for _, c := range commands {
-		if err := c.check(); err != nil {
-			return err
-		}
-	}
-	tx := txctx.From(ctx)
-	if tx == nil {
-		return s.recordAfter(ctx, sidepool.NewBatch(), commands)
-	}
-	if err := tx.Require(ctx, s.pool); err != nil {
-		return err
-	}
-	if _, err := tx.Exec(ctx, s.sql(recordSQL), recordArgs(commands)...); err != nil {
-		return fmt.Errorf("intentstore: record: %w", err)
-	}
-	s.hinter.AfterCommit(tx)
-	return nil
-}
-
-// recordAfter records checked commands at the end of b, and commits.
-func (s *Store) recordAfter(ctx context.Context, b *pgx.Batch, commands []Command) error {
-	b.Queue(s.sql(recordSQL), recordArgs(commands)...)
-	if err := s.side.Send(ctx, b); err != nil {
-		return fmt.Errorf("intentstore: record: %w", err)
-	}
-	s.announce(ctx)
-	return nil
-}
-
-func recordArgs(commands []Command) []any {
-	n := len(commands)
-	ids, topics, metadata, aggregates := make([]string, n), make([]string, n), make([]string, n), make([]string, n)
-	payloads, began, heavy, follows := make([][]byte, n), make([]*string, n), make([]bool, n), make([]bool, n)
-	ordered := map[string]bool{}
-	for i, c := range commands {
-		ids[i], topics[i], payloads[i], aggregates[i], heavy[i] = c.ID, c.Topic, c.Payload, c.AggregateID, c.Heavy
-		metadata[i], began[i] = string(wire.AppendHeaders(nil, c.ID, c.Metadata)), timestamp(c.RecordedAt)
-		if c.AggregateID != "" && !c.Heavy {
-			follows[i], ordered[c.AggregateID] = ordered[c.AggregateID], true
-		}
-	}
-	return []any{ids, topics, payloads, metadata, aggregates, heavy, began, follows}
-}
-
 // announce wakes the resumers after a commit.
 func (s *Store) announce(ctx context.Context) {
 	s.hinter.Committed(ctx, func(ctx context.Context, sql string, args ...any) error {
@@ -150,7 +104,7 @@ func (s *Store) Claim(ctx context.Context, due ...Intent) ([]HandOver, error) {
 	b := sidepool.NewBatch()
 	b.Queue(s.sql(lockSQL), ids)
 	b.Queue(s.sql(claimSQL), ids, stamps).Query(collect(&claimed, scanHandOver))
-	if err := s.side.Send(ctx, b); err != nil {
+	if err := s.send(ctx, b); err != nil {
 		return nil, fmt.Errorf("intentstore: claim: %w", err)
 	}
 	return claimed, nil
@@ -169,8 +123,9 @@ func (s *Store) TryClaim(ctx context.Context, due Intent) (h HandOver, claimed b
 func (s *Store) read(ctx context.Context, query string, args ...any) ([]Intent, error) {
 	var intents []Intent
 	b := scanBatch()
+	s.requireVisible(b)
 	b.Queue(s.sql(query), args...).Query(collect(&intents, scanIntent))
-	if err := s.side.Send(ctx, b); err != nil {
+	if err := s.send(ctx, b); err != nil {
 		return nil, fmt.Errorf("intentstore: read intents: %w", err)
 	}
 	return intents, nil
@@ -180,10 +135,43 @@ func (s *Store) read(ctx context.Context, query string, args ...any) ([]Intent, 
 func (s *Store) write(ctx context.Context, b *pgx.Batch, query string, args ...any) (int, error) {
 	var changed int64
 	b.Queue(s.sql(query), args...).Exec(sidepool.Affected(&changed))
-	if err := s.side.Send(ctx, b); err != nil {
+	if err := s.send(ctx, b); err != nil {
 		return 0, fmt.Errorf("intentstore: update intents: %w", err)
 	}
 	return int(changed), nil
+}
+
+// send runs a batch under the role's row-level security. See requireVisible.
+func (s *Store) send(ctx context.Context, b *pgx.Batch) error {
+	return s.side.Send(sidepool.WithPolicies(ctx), b)
+}
+
+var hiddenSQL = `
+	select min(own.name) from unnest(array['intents', 'intent_renewals', 'intent_timers', 'intent_results',
+		'intent_schedules', 'intent_handlers', 'intent_slots']) as own (name)
+	where ` + sidepool.HidesRows(`('{{schema}}.' || own.name)::regclass::oid`)
+
+// requireVisible makes b fail if row-level security could hide commands, which
+// would then wait in silence.
+func (s *Store) requireVisible(b *pgx.Batch) {
+	b.Queue(s.sql(hiddenSQL)).QueryRow(func(row pgx.Row) error {
+		var hidden *string
+		if err := row.Scan(&hidden); err != nil || hidden == nil {
+			return err
+		}
+		return failure.Config("role", "row-level security may hide rows of %s.%s from it; turn that off, or add a policy that allows every row", s.schema, *hidden)
+	})
+}
+
+// isRefusal reports whether err is about grants or settings, and so will not pass by itself.
+func isRefusal(err error) bool {
+	return errors.Is(err, failure.ErrConfig) || pgerrcode.IsSyntaxErrororAccessRuleViolation(pgerr.Code(err))
+}
+
+// briefly returns a context under which a statement soon gives up waiting for a
+// lock, because other work waits for it.
+func briefly(ctx context.Context) context.Context {
+	return sidepool.WithLockTimeout(ctx, 200*time.Millisecond)
 }
 
 // scanBatch starts a transaction for a query that may have to read the whole

@@ -12,10 +12,11 @@ import (
 
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/intents"
 )
 
 var errNoMiddleware = failure.Config("handler",
-	"it answered without the runner's middleware, so outside the intent's transaction; add Runner.Middleware or Runner.CommandMiddleware")
+	"it answered outside the intent's transaction; add it to the router as runner.Handler(fn), or give a processor's handler runner.Middleware")
 
 type subscription struct {
 	ctx context.Context
@@ -38,14 +39,14 @@ type offer struct {
 type offerKey struct{ runner *Runner }
 
 // Subscribe delivers the commands of a topic, several at a time, whichever
-// instance dispatched them. The handler must run under the runner's middleware.
-// Subscriptions to one topic are offered each command in turn, until one has a
-// handler for it.
+// instance dispatched them. The handler must run in [Runner.Handler] or under
+// [Runner.Middleware]. Subscriptions to one topic are offered each command in turn,
+// until one has a handler for it.
 func (r *Runner) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
 	if r.config.Transport != nil {
 		return nil, failure.Config("Transport", "it is set, so subscribe to that transport and not to the runner")
 	}
-	if err := (Command{ID: "-", Topic: topic}).check(); err != nil {
+	if err := checkName("Topic", topic); err != nil {
 		return nil, err
 	}
 	if !r.enter() {
@@ -55,8 +56,8 @@ func (r *Runner) Subscribe(ctx context.Context, topic string) (<-chan *message.M
 	sub := &subscription{ctx: ctx, out: make(chan *message.Message)}
 	r.mu.Lock()
 	r.subscriptions[topic] = append(r.subscriptions[topic], sub)
+	r.unregistered.Store(true)
 	r.mu.Unlock()
-	r.resumer.wake()
 	go func() {
 		defer r.work.Done()
 		select {
@@ -66,6 +67,14 @@ func (r *Runner) Subscribe(ctx context.Context, topic string) (<-chan *message.M
 		cancel()
 		r.unsubscribe(topic, sub)
 	}()
+	// An outage is waited out by the resumer. A refusal would only repeat.
+	if err := r.register(ctx); isRefusal(err) {
+		cancel()
+		return nil, err
+	} else if err != nil {
+		r.unregistered.Store(true)
+	}
+	r.resumer.wake()
 	return sub.out, nil
 }
 
@@ -100,7 +109,7 @@ func (r *Runner) deliver(j *job, intent Intent) {
 			return
 		case errors.Is(err, errNoHandler):
 			again = outcome{cause: err, pass: true}
-		case sub.ctx.Err() == nil && j.ctx.Err() == nil:
+		case sub.ctx.Err() == nil && j.ctx.Err() == nil && r.ctx.Err() == nil:
 			r.postpone(outcome{cause: err, delay: r.config.RetryDelay}, j.HandOver)
 			return
 		}
@@ -112,7 +121,7 @@ func (r *Runner) deliver(j *job, intent Intent) {
 func (r *Runner) offer(j *job, intent Intent, sub *subscription) error {
 	o := &offer{job: j, result: make(chan error, 1)}
 	msg := newMessage(sub.ctx, intent.ID, intent.Payload, intent.Metadata)
-	ctx := delivery.Begin(context.WithValue(sub.ctx, offerKey{r}, o), msg)
+	ctx := delivery.Begin(context.WithValue(intents.With(sub.ctx, &intents.Run{ID: j.ID}), offerKey{r}, o), msg)
 	delivery.SetOrigin(ctx, delivery.Origin{Topic: j.topic})
 	msg.SetContext(ctx)
 	if !sub.send(j.ctx, msg) {
@@ -126,7 +135,7 @@ func (r *Runner) offer(j *job, intent Intent, sub *subscription) error {
 	case <-msg.Acked():
 		bypassed = &outcome{cause: errNoMiddleware, keep: true}
 	case <-msg.Nacked():
-		bypassed = new(r.failed(delivery.Reason(ctx), intent.Attempts))
+		bypassed = new(failed(r.policy(j.topic).retry(r.config), delivery.Reason(ctx), intent.Attempts, false))
 	case <-sub.ctx.Done():
 	case <-j.ctx.Done():
 	}

@@ -7,10 +7,12 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/pgmill/pgmill/internal/intents"
 )
 
 // ticketHeader makes a message a hand-over. Handlers do not see it.
-const ticketHeader = "intentHandOver"
+const ticketHeader = intents.HandOverHeader
 
 // A ticket is what a hand-over carries beside the command's message.
 type ticket struct {

@@ -26,12 +26,12 @@ func TestRetryOrPoisonQueueInsideCommitsNoFailedTry(t *testing.T) {
 	w.route(func(router *message.Router) {
 		for name, inner := range inside {
 			var runs atomic.Int32
-			router.AddConsumerHandler(name, name, r, func(msg *message.Message) error {
+			router.AddConsumerHandler(name, name, r, r.Handler(func(msg *message.Message) error {
 				if runs.Add(1) == 1 {
 					return errors.Join(apply(msg), errBoom)
 				}
 				return apply(msg)
-			}).AddMiddleware(r.Middleware, inner)
+			})).AddMiddleware(r.Middleware, inner)
 		}
 	})
 	for name := range inside {
@@ -47,13 +47,14 @@ func TestHandlerThatEndsItsTransactionIsKeptAndNotRunAgain(t *testing.T) {
 	send := func(sql string) func(context.Context, pgx.Tx) {
 		return func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Exec(ctx, sql) }
 	}
-	const unstoppable = "commit inside a script"
 	misuses := map[string]func(context.Context, pgx.Tx){
 		"commit":          func(ctx context.Context, tx pgx.Tx) { _ = tx.Commit(ctx) },
 		"commit as SQL":   send(`COMMIT`),
 		"rollback as SQL": send(`rollback`),
 		"own transaction": send(`begin; select 1; commit`),
-		unstoppable:       send(`select 1; commit`),
+		"in a script":     send(`select 1; commit`),
+		"after a comment": send("-- name: X\ncommit"),
+		"and chain":       send(`rollback and chain`),
 	}
 	r := w.serve(intentstore.Config{}, func(msg *message.Message) error {
 		assert.NoError(t, apply(msg))
@@ -65,5 +66,5 @@ func TestHandlerThatEndsItsTransactionIsKeptAndNotRunAgain(t *testing.T) {
 		w.dispatch(r, "", name)
 		assert.Contains(t, w.await(name, intentstore.Kept).LastFailure, "only pgmill may", name)
 	}
-	assert.Equal(t, []string{unstoppable}, w.effects())
+	assert.Empty(t, w.effects())
 }

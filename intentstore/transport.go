@@ -51,7 +51,7 @@ func (r *Runner) sendTopic(intents []Intent) error {
 		messages[n], handOvers[n] = newMessage(r.ctx, i.ID, i.Payload, i.Metadata), i.HandOver()
 		r.writeTicket(messages[n], ticketOf(i))
 	}
-	err := r.config.Transport.Publish(intents[0].Topic, messages...)
+	err := failure.Safe(r.config.Transport.Publish(intents[0].Topic, messages...))
 	switch {
 	case err == nil:
 	case r.ctx.Err() != nil:

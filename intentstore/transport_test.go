@@ -1,7 +1,6 @@
 package intentstore_test
 
 import (
-	"context"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -22,7 +21,7 @@ func (w *world) serveOverTransport(config intentstore.Config, handle message.NoP
 	config.Transport = transport
 	r := w.runner(config)
 	w.route(func(router *message.Router) {
-		router.AddConsumerHandler("handler", topic, transport, handle).AddMiddleware(r.Middleware)
+		router.AddConsumerHandler("handler", topic, transport, r.Handler(handle))
 	})
 	return r
 }
@@ -74,9 +73,9 @@ func TestPgmqCarriesHandOversAndTakesWhatHandlersReturn(t *testing.T) {
 	events := make(chan string, 8)
 	w.route(func(router *message.Router) {
 		router.AddMiddleware(r.Middleware)
-		router.AddHandler("handler", topic, subscriber, "events", publisher, func(msg *message.Message) ([]*message.Message, error) {
+		router.AddHandler("handler", topic, subscriber, "events", publisher, r.PublishingHandler(func(msg *message.Message) ([]*message.Message, error) {
 			return []*message.Message{message.NewMessage("after "+msg.UUID, nil)}, apply(msg)
-		})
+		}))
 		router.AddConsumerHandler("listener", "events", subscriber, func(msg *message.Message) error { events <- msg.UUID; return nil })
 	})
 	w.dispatch(r, "a", "2", "1")
@@ -90,7 +89,7 @@ func TestLateOrRepeatedHandOverIsDroppedWithoutRunning(t *testing.T) {
 	transport, sent := tap()
 	r := w.runner(intentstore.Config{Transport: transport})
 	deliver := func(msg *message.Message, handle message.NoPublishHandlerFunc) {
-		_, err := r.Middleware(consumer(handle))(msg.Copy())
+		_, err := r.PublishingHandler(consumer(handle))(msg.Copy())
 		assert.NoError(t, err)
 	}
 	w.dispatch(r, "", "a")
@@ -122,7 +121,7 @@ func TestHandOverThatTheTransportDelaysUsesNoAttemptAndStaysGood(t *testing.T) {
 	}
 	assert.Equal(t, 1, w.await("a", intentstore.HandedOver).Attempts)
 
-	_, err := w.runner(intentstore.Config{}).Middleware(consumer(apply))(first.Copy())
+	_, err := w.runner(intentstore.Config{}).PublishingHandler(consumer(apply))(first.Copy())
 	require.NoError(t, err)
 	assert.Equal(t, []string{"a"}, w.effects())
 }
@@ -149,31 +148,9 @@ func TestTransportFailureUsesNoAttemptAndARefusedCommandIsKept(t *testing.T) {
 	down.Store(false)
 
 	assert.Contains(t, w.await("refused", intentstore.Kept).LastFailure, "too large")
-	_, err := r.Middleware(consumer(apply))(receive(t, sent).Copy())
+	_, err := r.PublishingHandler(consumer(apply))(receive(t, sent).Copy())
 	require.NoError(t, err)
 	assert.Equal(t, []string{"a"}, w.effects())
-}
-
-func TestCommandThatIsCancelledEveryTimeIsKeptInTheEnd(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t)
-	transport, sent := tap()
-	r := w.runner(intentstore.Config{Transport: transport, MaxAttempts: 1})
-	w.dispatch(r, "", "a")
-	for n := range 3 {
-		msg := receive(t, sent).Copy()
-		if n == 2 {
-			w.exec(`update pgmill.intents set passes = passes + 98`)
-		}
-		ctx, cancel := context.WithCancel(t.Context())
-		msg.SetContext(ctx)
-		_, err := r.Middleware(consumer(func(*message.Message) error { cancel(); return ctx.Err() }))(msg)
-		require.NoError(t, err)
-	}
-	w.exec(`update pgmill.intents set due_at = now() where kept_at is null`)
-	kept := w.await("a", intentstore.Kept)
-	assert.Zero(t, kept.Attempts)
-	assert.Contains(t, kept.LastFailure, "stopped every time")
 }
 
 func TestOtherMessagesPassThroughTheMiddleware(t *testing.T) {
@@ -182,7 +159,7 @@ func TestOtherMessagesPassThroughTheMiddleware(t *testing.T) {
 	require.NoError(t, pgmill.Migrate(t.Context(), w.pool, "billing"))
 	transport, sent := tap()
 	w.dispatch(w.runner(intentstore.Config{Schema: "billing", Transport: transport}), "", "of another schema")
-	handle := w.runner(intentstore.Config{}).Middleware(consumer(func(*message.Message) error { return errBoom }))
+	handle := w.runner(intentstore.Config{}).PublishingHandler(consumer(func(*message.Message) error { return errBoom }))
 
 	for _, msg := range []*message.Message{message.NewMessage("an event", nil), receive(t, sent)} {
 		_, err := handle(msg)

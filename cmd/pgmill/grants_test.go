@@ -116,7 +116,7 @@ var jobs = map[string]func(t *testing.T, r restricted){
 		runner := must(intentstore.NewRunner(r.pool, intentstore.Config{Grace: 10 * brief}, r.log))
 		t.Cleanup(func() { assert.NoError(t, runner.Close()) })
 		router := must(message.NewRouter(message.RouterConfig{}, nil))
-		router.AddConsumerHandler("h", "t", runner, slowOrBad).AddMiddleware(runner.Middleware)
+		router.AddConsumerHandler("h", "t", runner, runner.Handler(slowOrBad))
 		r.run(router.Run)
 		require.NoError(t, runner.Publish("t", goodAndBad()...))
 		r.await(`pgmill.intents where kept_at is null`, 0)

@@ -19,6 +19,9 @@ func (t *Tx) Call(ctx context.Context, handle func(context.Context) error) error
 	return t.call(ctx, &run{}, func(r *run) error { return handle(r) })
 }
 
+// Shared returns what a handler finds in its context, once the transaction has begun.
+func (t *Tx) Shared() *txctx.Tx { return t.shared }
+
 func (t *Tx) call(ctx context.Context, r *run, handle func(*run) error) (err error) {
 	if t.sqlConn != nil {
 		var interrupt context.CancelCauseFunc
@@ -57,8 +60,7 @@ type Handler struct {
 
 // Run is [Tx.Call] for a message. It writes the messages that the handler returns
 // to outbox, and leaves msg's context as it found it.
-func (h *Handler) Run(ctx context.Context, in runnable, msg *message.Message, outbox message.Publisher) error {
-	tx := in.self()
+func (h *Handler) Run(ctx context.Context, tx *Tx, msg *message.Message, outbox message.Publisher) error {
 	defer msg.SetContext(msg.Context())
 	return tx.call(ctx, &run{id: msg.UUID}, func(r *run) error {
 		msg.SetContext(r)

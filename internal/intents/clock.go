@@ -23,8 +23,8 @@ func Advance(ctx context.Context, pool *pgxpool.Pool, in schema.Schema, d time.D
 
 // Busy reports whether a command is running, or is due and a live runner is free
 // to start it.
-func Busy(ctx context.Context, pool *pgxpool.Pool, in schema.Schema) (busy bool, err error) {
-	err = pool.QueryRow(ctx, in.SQL(`
+func Busy(ctx context.Context, db schema.Querier, in schema.Schema) (busy bool, err error) {
+	err = db.QueryRow(ctx, in.SQL(`
 		select exists (select from {{schema}}.intents where state in ('handed_over', 'running'))
 			or exists (select from {{schema}}.intent_timers t where t.due_at <= now() and `+Handled("t.topic")+`
 				and not exists (select from {{schema}}.intents where id = t.id))
@@ -40,9 +40,9 @@ func Busy(ctx context.Context, pool *pgxpool.Pool, in schema.Schema) (busy bool,
 
 // Next returns the time until the next timer, retry, turn under a rate or
 // occurrence of a schedule, if any lies ahead.
-func Next(ctx context.Context, pool *pgxpool.Pool, in schema.Schema) (d time.Duration, ok bool, err error) {
+func Next(ctx context.Context, db schema.Querier, in schema.Schema) (d time.Duration, ok bool, err error) {
 	var micros *int64
-	err = pool.QueryRow(ctx, in.SQL(`
+	err = db.QueryRow(ctx, in.SQL(`
 		select ceil(date_part('epoch', min(at) - now()) * 1e6)::bigint from (
 			select due_at from {{schema}}.intent_timers
 			union all select due_at from {{schema}}.intents where state in ('pending', 'retrying')

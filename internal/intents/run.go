@@ -12,6 +12,9 @@ import (
 // HandOverHeader makes a message on a transport the hand-over of a command.
 const HandOverHeader = "intentHandOver"
 
+// ServiceHeader reserves a command for the runners of one service.
+const ServiceHeader = "intentService"
+
 // Run is one attempt at a command.
 type Run struct {
 	ID string

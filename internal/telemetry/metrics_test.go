@@ -152,7 +152,7 @@ func TestKeptIntentsAreCounted(t *testing.T) {
 	require.NoError(t, err)
 	router, err := message.NewRouter(message.RouterConfig{}, nil)
 	require.NoError(t, err)
-	router.AddConsumerHandler("charge", topic, runner, failBad).AddMiddleware(runner.Middleware)
+	router.AddConsumerHandler("charge", topic, runner, runner.Handler(failBad))
 	stopped := make(chan error, 1)
 	go func() { stopped <- router.Run(t.Context()) }()
 	t.Cleanup(func() { assert.NoError(t, errors.Join(<-stopped, runner.Close())) })

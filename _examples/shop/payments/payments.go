@@ -55,8 +55,7 @@ func (p *payments) setup(kit *service.Kit) ([]inboxmiddleware.Handler, error) {
 	if err != nil {
 		return nil, err
 	}
-	kit.Router.AddConsumerHandler("payments.charge", "payments.charge-card", runner, p.charge).
-		AddMiddleware(runner.Middleware)
+	kit.Router.AddConsumerHandler("payments.charge", "payments.charge-card", runner, runner.Handler(p.charge))
 	p.events = kit.Events
 	p.commands, err = cqrs.NewCommandBusWithConfig(runner, cqrs.CommandBusConfig{
 		Marshaler: commands, GeneratePublishTopic: commands.CommandBusTopic,

@@ -1,6 +1,13 @@
 -- Someone may wait for the command, so its completion leaves a row in intent_results.
 alter table {{schema}}.intents add column awaited boolean not null default false;
 
+-- The service whose runners alone may claim the command, or '' for any.
+alter table {{schema}}.intents add column service text collate "C" not null
+    generated always as (coalesce(metadata ->> 'intentService', '')) stored;
+
+drop index {{schema}}.intents_due;
+create index intents_due on {{schema}}.intents (heavy, topic, service, due_at) where due_at is not null;
+
 -- Commands that wait for their time. A runner then moves them to intents, which
 -- puts them at the end of their aggregate's line.
 create table {{schema}}.intent_timers (
