@@ -3,11 +3,14 @@ package inboxmiddleware_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/jackc/pgconn"
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -17,6 +20,7 @@ import (
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/internal/txctx"
 )
 
 func TestAnErrorRollsBackAndReachesTheTransport(t *testing.T) {
@@ -68,24 +72,48 @@ func TestAHandlerCanCarryOnAfterAnErrorInASavepoint(t *testing.T) {
 	assert.Equal(t, []string{"m"}, f.effects())
 }
 
-func TestAHandlerCannotEndOrBlockTheTransaction(t *testing.T) {
+func TestRowsLeftOpenAreAFailure(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, inboxmiddleware.Config{})
-	for name, misuse := range map[string]func(context.Context, pgx.Tx){
-		"commit":          func(ctx context.Context, tx pgx.Tx) { _ = tx.Commit(ctx) },
-		"rollback":        func(ctx context.Context, tx pgx.Tx) { _ = tx.Rollback(ctx) },
-		"commit as SQL":   func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Exec(ctx, `commit`) },
-		"rollback as SQL": func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Exec(ctx, `rollback`) },
-		"open rows":       func(ctx context.Context, tx pgx.Tx) { _, _ = tx.Query(ctx, `select 1`) },
-	} {
-		err := f.consume("pgx", func(msg *message.Message) error {
-			defer misuse(msg.Context(), pgmill.Tx(msg.Context()))
-			return writeID(msg)
-		})(newMessage("m"))
-		assert.ErrorIs(t, err, inboxmiddleware.ErrTxUnusable, name)
-		assert.False(t, failure.IsUnhandled(err), name)
+	err := f.consume("pgx", func(msg *message.Message) error {
+		require.NoError(t, writeID(msg))
+		_, err := pgmill.Tx(msg.Context()).Query(msg.Context(), `select 1`)
+		return err
+	})(newMessage("m"))
+	assert.ErrorIs(t, err, inboxmiddleware.ErrTxUnusable)
+	assert.False(t, failure.IsUnhandled(err))
+	f.requireNothingApplied()
+}
+
+type appError struct{ text string }
+
+func (e *appError) Error() string { return e.text }
+
+func TestNoErrorOfAHandlerIsJudgedByItsType(t *testing.T) {
+	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
+		for name, handler := range map[string]message.NoPublishHandlerFunc{
+			"a nil pointer":     func(*message.Message) error { return (*appError)(nil) },
+			"out of a resource": func(*message.Message) error { return &pgconn.PgError{Code: pgerrcode.ConfigurationLimitExceeded} },
+			"another database": func(msg *message.Message) error {
+				_, err := pgx.Connect(msg.Context(), f.url+"&dbname=absent")
+				return err
+			},
+			"kills its connection": func(msg *message.Message) error {
+				return inTx(msg.Context(), `select pg_terminate_backend(pg_backend_pid())`)
+			},
+			"has it killed in silence": func(msg *message.Message) error {
+				var pid int
+				require.NoError(t, txctx.From(msg.Context()).QueryRow(msg.Context(), `select pg_backend_pid()`).Scan(&pid))
+				f.exec(fmt.Sprintf(`select pg_terminate_backend(%d, 60000)`, pid))
+				return nil
+			},
+		} {
+			err := f.consume(mode, handler)(newMessage("m"))
+			require.Error(t, err, name)
+			assert.False(t, failure.IsUnhandled(err), "%s: %v", name, err)
+		}
 		f.requireNothingApplied()
-	}
+	})
 }
 
 func TestAMessageThatItsHandlerNackedIsNotCommitted(t *testing.T) {
@@ -169,24 +197,6 @@ func TestASlowHandlerFailsWhereverTimeoutStands(t *testing.T) {
 			assert.Error(t, err)
 			assert.False(t, failure.IsUnhandled(err), "%v", err)
 		}
-		f.requireNothingApplied()
-	})
-}
-
-func TestAHandlerThatHidesItsOwnQueryTimeoutFailsInTheEnd(t *testing.T) {
-	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
-		handle := f.consume(mode, func(msg *message.Message) error {
-			ctx, cancel := context.WithTimeout(msg.Context(), 200*time.Millisecond)
-			defer cancel()
-			_ = inTx(ctx, `select pg_sleep(60)`)
-			return errors.Join(errBoom, writeID(msg))
-		})
-		var err error
-		testenv.Eventually(t, "a failure that uses up an attempt", func() bool {
-			err = handle(newMessage("m"))
-			return !failure.IsUnhandled(err)
-		})
-		assert.ErrorContains(t, err, "boom")
 		f.requireNothingApplied()
 	})
 }

@@ -89,7 +89,7 @@ func wrap(consumerFor func(handlerName string) (*consumer, error)) message.Handl
 			// delegated has the names of the messages that next passes to an inbox of its own.
 			delegated memo.Map[string, *atomic.Bool]
 		)
-		handler := &handlertx.Handler{Next: next}
+		handler := &handlertx.Handler{Next: next, MayLeave: true}
 		return func(msg *message.Message) ([]*message.Message, error) {
 			leaveOuterInbox(msg)
 			passedOn := delegated.Get(msg.Metadata[wire.Name], func() *atomic.Bool { return new(atomic.Bool) })

@@ -196,7 +196,7 @@ func (r *Receiver) offer(msg *message.Message, name string, routes []route) erro
 	}
 	var errs []error
 	for _, route := range routes {
-		if err := route.consumer.apply(msg, route.handle); err != nil && !errors.Is(err, handlertx.ErrLeft) {
+		if err := route.consumer.apply(msg, route.handle); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", route.consumer.name, err))
 		}
 	}

@@ -202,3 +202,32 @@ func TestPublishRefusesToRunAheadOfATransaction(t *testing.T) {
 	assert.ErrorIs(t, err, pgmill.ErrConfig)
 	f.requireNothingApplied()
 }
+
+func TestPublishKeepsWhatWasFinishedWhenItsTimeRunsOut(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, inboxmiddleware.Config{})
+	ctx, timeUp := context.WithCancel(t.Context())
+	release := make(chan struct{})
+	defer close(release)
+	r := f.receiver(inboxmiddleware.On("move", func(ctx context.Context, m *MovedV2) error {
+		if m.Step == 2 {
+			timeUp()
+			<-release
+		}
+		return writeMove(ctx, m)
+	}))
+	assert.Equal(t, []string{"move"}, r.Consumers("parcels.moved"))
+	batch := []*message.Message{marshal(t, MovedV2{"a", 1}), marshal(t, MovedV2{"a", 2}), marshal(t, MovedV2{"a", 3})}
+	for _, msg := range batch {
+		msg.SetContext(ctx)
+	}
+	var results failure.Each
+	require.ErrorAs(t, r.Publish("parcels.moved", batch...), &results)
+	assert.NoError(t, results[0])
+	require.Error(t, results[1])
+	assert.False(t, failure.IsUnhandled(results[1]), "a handler that always hangs must use up its attempts")
+	assert.ErrorIs(t, results[2], failure.ErrSkipped)
+	assert.Equal(t, []string{"a1"}, f.effects())
+	assert.True(t, r.ReportsEach(r))
+	assert.False(t, r.ReportsEach(struct{ *inboxmiddleware.Receiver }{r}))
+}

@@ -53,6 +53,8 @@ func (t *Tx) call(ctx context.Context, r *run, handle func(*run) error) (err err
 // Handler is a router's handler, with whatever middleware runs inside its transaction.
 type Handler struct {
 	Next message.HandlerFunc
+	// MayLeave lets the handler [Leave] its transaction.
+	MayLeave bool
 	// cleared records that the handler was seen to run with no Retry around it.
 	// A chain never changes, so later messages are not watched.
 	cleared atomic.Bool
@@ -86,7 +88,7 @@ func (h *Handler) Run(ctx context.Context, tx *Tx, msg *message.Message, outbox 
 				return err
 			}
 			return publish(r, outbox, produced)
-		case r.left.Load() && !r.asked.Load():
+		case h.MayLeave && r.left.Load() && !r.asked.Load():
 			return ErrLeft
 		}
 		return nil

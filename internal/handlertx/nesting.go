@@ -66,7 +66,7 @@ func Join(next message.HandlerFunc, msg *message.Message) ([]*message.Message, e
 }
 
 // Leave says that the handler whose context this is has transactions of its own.
-// Unless it also asks for the one around it, [Handler.Run] returns ErrLeft.
+// If it may leave, and does not ask for the one around it, [Handler.Run] returns ErrLeft.
 func Leave(ctx context.Context) {
 	if r := runOf(ctx); r != nil {
 		r.left.Store(true)

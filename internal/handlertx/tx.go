@@ -155,7 +155,7 @@ func canFence(ctx context.Context, conn *pgx.Conn) (bool, error) {
 	const key = "pgmill.canFence"
 	can, known := conn.PgConn().CustomData()[key].(bool)
 	if !known {
-		if err := conn.QueryRow(ctx, canFenceSQL, pgx.QueryExecModeExec, int64(conn.PgConn().PID())).Scan(&can); err != nil {
+		if err := conn.QueryRow(ctx, canFenceSQL, int64(conn.PgConn().PID())).Scan(&can); err != nil {
 			return false, err
 		}
 		conn.PgConn().CustomData()[key] = can

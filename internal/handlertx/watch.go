@@ -58,6 +58,8 @@ type watch struct {
 	halted   time.Time
 	// interrupt ends the context of a database/sql handler.
 	interrupt context.CancelCauseFunc
+	// waits is how many had begun for a database/sql connection before this transaction.
+	waits int64
 }
 
 func (w *watch) tick() time.Duration { return min(w.lease/beatsPerLease, maxTick) }
@@ -66,6 +68,9 @@ func (t *Tx) startWatch(pid int32, lease time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.watch = watch{pid: pid, lease: lease, beat: t.began}
+	if t.db.sql != nil {
+		t.watch.waits = t.db.sql.Stats().WaitCount
+	}
 	t.watch.timer = time.AfterFunc(t.watch.tick()-time.Since(t.began), t.look)
 }
 
@@ -138,7 +143,7 @@ func (db *DB) send(b *pgx.Batch, timeout time.Duration, log *retry.Outage) bool 
 // database/sql cannot, so after a lease its handler is failed.
 func (t *Tx) relievePool() {
 	w := &t.watch
-	full, progress := t.db.usage()
+	full, progress := t.db.usage(w.waits)
 	switch {
 	case !full:
 		w.halted = time.Time{}
@@ -155,14 +160,14 @@ func (t *Tx) relievePool() {
 
 // usage reports whether a pool has no connection left, and a number that changes
 // whenever a wait for one ends.
-func (db *DB) usage() (full bool, progress int64) {
+func (db *DB) usage(waits int64) (full bool, progress int64) {
 	if !db.ownConnections.Load() {
 		stat := db.pool.Stat()
 		full, progress = stat.AcquiredConns() >= stat.MaxConns(), stat.AcquireCount()
 	}
 	if db.sql != nil {
 		stats := db.sql.Stats()
-		full = full || stats.WaitCount > 0 && stats.InUse >= stats.MaxOpenConnections && stats.MaxOpenConnections > 0
+		full = full || stats.WaitCount > waits && stats.InUse >= stats.MaxOpenConnections && stats.MaxOpenConnections > 0
 		progress += int64(stats.WaitDuration)
 	}
 	return full, progress
