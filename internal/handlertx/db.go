@@ -84,7 +84,7 @@ func (db *DB) Acquire(ctx context.Context) (*Tx, error) {
 	switch {
 	case ctx.Err() != nil:
 		return nil, failure.Unhandled(err)
-	case pgerr.IsOutage(err) || db.side.Trouble(ctx, asked) != nil:
+	case pgerr.IsOutage(err) || db.trouble(asked) != nil:
 		return nil, outage(err)
 	}
 	return nil, err
@@ -132,3 +132,6 @@ func (t *Tx) release() {
 
 // outage marks err as the database's fault, for consumers and for the forwarder.
 func outage(err error) error { return failure.Unhandled(failure.Outage(err)) }
+
+// trouble asks without the message's context, which the pool's hooks may refuse.
+func (db *DB) trouble(since time.Time) error { return db.side.Trouble(db.life, since) }

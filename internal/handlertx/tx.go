@@ -251,7 +251,7 @@ func (t *Tx) Judge(ctx context.Context, err error) error {
 		// Nothing has stopped its later writes, and another attempt would repeat them.
 		return failure.Permanent(err)
 	case err != nil && ctx.Err() == nil && t.Lost():
-		if trouble := t.db.side.Trouble(ctx, t.began); trouble != nil {
+		if trouble := t.db.trouble(t.began); trouble != nil {
 			return outage(fmt.Errorf("%w (while: %s)", err, trouble.Error()))
 		}
 	}
