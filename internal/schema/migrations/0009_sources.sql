@@ -1,12 +1,14 @@
 -- How the transports bring messages into a service's queue.
 
--- A subscriber whose acks can be lost has a row here. Only the replica that owns
--- the row may store what the subscriber delivers.
+-- A subscriber whose acks can be lost has a row here. Only the replica that wrote
+-- its turn last may store what the subscriber delivers.
 create table {{schema}}.intakes (
     service     text collate "C",
     source      text collate "C",
+    -- The replica that holds the lease, where the broker does not choose one itself.
     owner       text not null,
     lease_until timestamptz not null default '-infinity',
+    turn        text not null,
     -- Fingerprints of the messages stored last, which may be delivered again.
     recent      bytea not null default '',
     primary key (service, source)
