@@ -29,7 +29,9 @@ type Intake struct {
 	Schema  schema.Schema
 	Service string
 	Queue   *queue.Writer
-	Logger  watermill.LoggerAdapter
+	// Lease is how long a replica that has died keeps a Watermill subscription.
+	Lease  time.Duration
+	Logger watermill.LoggerAdapter
 }
 
 // Delivery is a message that waits for its ack.

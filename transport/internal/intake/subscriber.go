@@ -37,10 +37,8 @@ type Source struct {
 	Topics     []string
 	// ByName queues a message under its name header, if it has one, and not its topic.
 	ByName bool
-	// Lease is how long a replica that died keeps a topic. Replicas that shared a
-	// topic would store its messages out of order, so one at a time subscribes.
-	Lease time.Duration
-	// EveryReplica subscribes without a lease.
+	// EveryReplica subscribes without a lease. Replicas that share a topic store its
+	// messages out of order, so by default one at a time subscribes.
 	EveryReplica bool
 }
 
@@ -142,6 +140,7 @@ func (f *follower) release(ctx context.Context) {
 }
 
 func (f *follower) run(ctx context.Context, s *subscription, all *Subscriptions) {
+	defer all.down.Delete(f)
 	outage := retry.Outage{Logger: f.Logger, What: fmt.Sprintf("receive %q from %s", f.topic, f.Name)}
 	for {
 		var err error

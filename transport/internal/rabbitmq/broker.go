@@ -18,6 +18,7 @@ import (
 
 	wamqp "github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5/pgxpool"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pgmill/pgmill/internal/failure"
@@ -30,6 +31,7 @@ const system = "rabbitmq"
 // Broker is one service's use of a broker.
 type Broker struct {
 	topology
+	pool      *pgxpool.Pool
 	in        *intake.Intake
 	keyHeader string
 	client    *client
@@ -41,12 +43,12 @@ type Broker struct {
 	carried     carryOver
 	requests    chan chan<- released
 	stop        context.CancelFunc
-	stopped chan struct{}
+	stopped     chan struct{}
 }
 
 // Open checks that the broker lets the service in, and starts to offer it the
 // service's unrouted messages. keyHeader is the metadata that orders messages.
-func Open(ctx context.Context, in *intake.Intake, config Config, keyHeader string) (*Broker, error) {
+func Open(ctx context.Context, pool *pgxpool.Pool, in *intake.Intake, config Config, keyHeader string) (*Broker, error) {
 	config, err := config.WithDefaults()
 	if err != nil {
 		return nil, err
@@ -57,7 +59,7 @@ func Open(ctx context.Context, in *intake.Intake, config Config, keyHeader strin
 	service := cmp.Or(in.Service, "pgmill")
 	b := &Broker{
 		topology: topology{service: service, config: config, builder: &wamqp.DefaultTopologyBuilder{}, logger: in.Logger},
-		in:       in, keyHeader: keyHeader, client: newClient(config, service+" publisher"), requests: make(chan chan<- released), stopped: make(chan struct{}),
+		pool:     pool, in: in, keyHeader: keyHeader, client: newClient(config, service+" publisher"), requests: make(chan chan<- released), stopped: make(chan struct{}),
 	}
 	b.subscribed.Store(&[]string{})
 	if !config.DisableStartupCheck {

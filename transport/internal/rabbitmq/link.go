@@ -103,4 +103,3 @@ func (l *link) close() {
 	l.abort()
 	l.collectors.Wait()
 }
-

@@ -19,7 +19,7 @@ import (
 
 // pgmill's own headers, which handlers never see.
 const (
-	headerRef = wire.OwnPrefix + "ref"
+	headerRef      = wire.OwnPrefix + "ref"
 	headerTopic    = wire.OwnPrefix + "topic"
 	headerReason   = wire.OwnPrefix + "reason"
 	headerAttempts = wire.OwnPrefix + "attempts"

@@ -185,7 +185,7 @@ func (b *Broker) locked(ctx context.Context, job string, work func(context.Conte
 	defer finish()
 	ctx, cancel := context.WithTimeout(ctx, b.config.PublishTimeout+sidepool.Timeout)
 	defer cancel()
-	return sidepool.Heal(b.in.DB.Pool, pgx.BeginTxFunc(ctx, b.in.DB, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+	return sidepool.Heal(b.pool, pgx.BeginTxFunc(ctx, b.in.DB, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 		batch := &pgx.Batch{}
 		batch.Queue(sidepool.Settings)
 		batch.Queue(b.in.Schema.SQL(lockSQL), job, frozenAfter.Milliseconds())

@@ -1,7 +1,6 @@
 package rabbitmq
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"regexp"
@@ -54,7 +53,7 @@ type topology struct {
 	service string
 	config  Config
 	builder wamqp.TopologyBuilder
-	logger watermill.LoggerAdapter
+	logger  watermill.LoggerAdapter
 }
 
 func (t topology) queueOf(topic string) string {

@@ -12,11 +12,11 @@ import (
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/pgerr"
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -114,14 +114,13 @@ func (b *Broker) releaseAhead(ctx context.Context, parcels []parcel) (held map[s
 }
 
 // Unrouted returns what the service published and no queue has taken yet.
-func (b *Broker) Unrouted(pool *pgxpool.Pool) aside.Shelf {
-	// A service's name is checked, and safe to write in SQL.
-	table, ours := b.in.Schema.SQL(`{{schema}}.amqp_unrouted`), ` where service = '`+b.service+`'`
+func (b *Broker) Unrouted() aside.Shelf {
+	table, ours := b.in.Schema.SQL(`{{schema}}.amqp_unrouted`), ` where service = `+queue.Literal(b.service)
 	return aside.Table{
-		Pool: pool, From: ` from ` + table + ours, ID: `msg_id`,
+		Pool: b.pool, From: ` from ` + table + ours, ID: `msg_id`,
 		Columns: `'', topic, enqueued_at, headers::text, message, coalesce(reason, '')`,
 		Route: func(ctx context.Context, chosen string, args ...any) error {
-			if _, err := pool.Exec(ctx, `update `+table+` set reason = null`+ours+` and reason is not null`+chosen, args...); err != nil {
+			if _, err := b.pool.Exec(ctx, `update `+table+` set reason = null`+ours+` and reason is not null`+chosen, args...); err != nil {
 				return err
 			}
 			return b.awaitRelease(ctx).err
