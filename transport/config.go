@@ -13,8 +13,6 @@ import (
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
-	"github.com/pgmill/pgmill/transport/internal/amqproad"
-	"github.com/pgmill/pgmill/transport/internal/sqlroad"
 )
 
 // Config is all of a service's settings. A zero field means its default, and
@@ -27,6 +25,8 @@ type Config struct {
 	Transport string
 	// Consumer applies on every transport.
 	Consumer ConsumerConfig
+	// Neighbours are further Watermill subscribers to take messages from, on any transport.
+	Neighbours []Neighbour
 
 	// Each of these applies only on its own transports.
 	PGMQ PGMQConfig
@@ -48,18 +48,6 @@ type PGMQConfig struct {
 	Publisher  pgmqpubsub.PublisherConfig
 	Subscriber pgmqpubsub.SubscriberConfig
 }
-
-type (
-	// AMQPConfig configures the amqp transport: URL, QueuePerTopic, Quorum,
-	// Versions, Prefetch, PublishTimeout, ConsumerTimeout, MaxMessageBytes and
-	// DisableStartupCheck.
-	AMQPConfig = amqproad.Config
-	// SQLConfig configures the sql transport: Schema, Lease, Retention and
-	// MaxMessageBytes.
-	SQLConfig = sqlroad.Config
-	// Secret is a string that holds a password. It prints and marshals as "[redacted]".
-	Secret = amqproad.Secret
-)
 
 // A service's name is a valid queue name on every transport. It has no dot, so
 // that on AMQP it cannot be another service's error queue.
@@ -85,7 +73,7 @@ func (c Config) Validate() error {
 	_, amqpErr := c.AMQP.WithDefaults()
 	_, sqlErr := c.SQL.WithDefaults()
 	return errors.Join(append(errs,
-		inSection("consumer", c.Consumer.validate()), c.validatePGMQ(), amqpErr, sqlErr,
+		inSection("consumer", c.Consumer.validate()), c.validatePGMQ(), amqpErr, sqlErr, validateNeighbours(c.Neighbours),
 		inSection("outbox", c.Outbox.Validate()),
 		inSection("forwarder", c.Forwarder.Validate()),
 		inSection("inbox", c.Inbox.Validate()),

@@ -67,13 +67,14 @@ func (t *Transport) consume(ctx context.Context, handlers map[string][]string) e
 		return err
 	}
 	wait, err := serve(ctx, service, t.hub.Deliver)
-	if err == nil {
-		t.consuming.Go(func() {
-			wait()
-			t.hub.Close()
-		})
+	if err != nil {
+		return err
 	}
-	return err
+	t.consuming.Go(func() {
+		wait()
+		t.hub.Close()
+	})
+	return t.followNeighbours(ctx, handlers)
 }
 
 // unwanted holds the transports on which a message without a handler is not a dead letter.

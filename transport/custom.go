@@ -4,28 +4,29 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/transport/internal/aside"
-	"github.com/pgmill/pgmill/transport/internal/dispatch"
+	"github.com/pgmill/pgmill/transport/internal/intake"
 )
 
-// Custom is a transport made of any Watermill Pub/Sub. Durability, order, retries
-// and dead letters are whatever that provides. [Transport.Close] closes both halves.
+// Custom is a transport made of any Watermill Pub/Sub. That has to keep a message
+// until it is acked, and deliver a topic in order. Each is acked once it is in the
+// service's queue in Postgres. [Transport.Close] closes both halves.
 type Custom struct {
 	Publisher message.Publisher
-	// Subscriber is subscribed once to each topic. It should share messages
-	// among the replicas of Config.Service, and give each service its own copy.
+	// Subscriber is subscribed to each topic, and again whenever a subscription
+	// ends. It should give each Config.Service its own copy of every message.
 	Subscriber message.Subscriber
-	// DeadLetters and Unrouted may be nil. Then using them fails with
-	// errors.ErrUnsupported.
-	DeadLetters, Unrouted Shelf
+	// EveryReplica has all replicas subscribe, which gives up order unless the
+	// Pub/Sub keeps it among them. By default one replica at a time takes a topic.
+	EveryReplica bool
+	// Unrouted may be nil. Then using it fails with errors.ErrUnsupported.
+	Unrouted Shelf
 }
 
 // Factory opens a [Custom] transport.
@@ -46,63 +47,37 @@ func Register(name string, factory Factory) error {
 		if err == nil && (custom.Publisher == nil || custom.Subscriber == nil) {
 			err = failure.Config("transport", "the factory of %q returned no publisher or no subscriber", name)
 		}
-		return oldRoad{road: customRoad{custom}, site: s}, err
+		return &customCarrier{custom: custom, name: name, in: s.intake()}, err
 	}
 	return nil
 }
 
-type customRoad struct{ custom Custom }
-
-func (r customRoad) Publisher() message.Publisher { return r.custom.Publisher }
-func (r customRoad) Unrouted() Shelf              { return orUnsupported(r.custom.Unrouted) }
-
-func orUnsupported(shelf Shelf) Shelf {
-	if shelf == nil {
-		return aside.Unavailable{Err: fmt.Errorf("this transport does not show what it sets aside: %w", errors.ErrUnsupported)}
-	}
-	return shelf
+type customCarrier struct {
+	custom        Custom
+	name          string
+	in            *intake.Intake
+	subscriptions intake.Subscriptions
 }
 
-func (r customRoad) Consume(ctx context.Context, topics []string, handle dispatch.Handler) (func(), error) {
-	// One subscription that ends takes the others along, so that it is noticed.
-	ctx, cancel := context.WithCancel(ctx)
-	var pumps sync.WaitGroup
-	wait := func() {
-		pumps.Wait()
-		cancel()
-	}
-	for _, topic := range topics {
-		messages, err := r.custom.Subscriber.Subscribe(ctx, topic)
-		if err != nil {
-			cancel()
-			wait()
-			return nil, err
-		}
-		pumps.Go(func() {
-			defer cancel()
-			pump(messages, func(msg *message.Message) error { return handle(topic, msg) })
-		})
-	}
-	return wait, nil
+func (c *customCarrier) Publisher() message.Publisher { return c.custom.Publisher }
+
+func (c *customCarrier) Receive(ctx context.Context, topics []string) (wait func(), err error) {
+	source := intake.Source{Name: c.name, Subscriber: c.custom.Subscriber, Topics: topics, EveryReplica: c.custom.EveryReplica}
+	return c.subscriptions.Wait, c.in.Follow(ctx, &c.subscriptions, source)
 }
 
-func (r customRoad) Close() error {
-	return errors.Join(r.custom.Subscriber.Close(), r.custom.Publisher.Close())
+// Unsubscribe has nothing to call: Watermill cannot end a durable subscription.
+func (c *customCarrier) Unsubscribe(context.Context, []string) error { return nil }
+
+func (c *customCarrier) Ping(context.Context) error { return c.subscriptions.Err() }
+
+func (c *customCarrier) Unrouted() Shelf {
+	if c.custom.Unrouted == nil {
+		return aside.Unavailable{Err: fmt.Errorf("this transport does not show unrouted messages: %w", errors.ErrUnsupported)}
+	}
+	return c.custom.Unrouted
 }
 
-// pump answers a subscription's messages until it closes. The subscriber decides
-// how many are in flight.
-func pump(messages <-chan *message.Message, handle message.NoPublishHandlerFunc) {
-	var handlers sync.WaitGroup
-	defer handlers.Wait()
-	for msg := range messages {
-		handlers.Go(func() {
-			if err := handle(msg); err != nil {
-				delivery.Report(msg.Context(), err)
-				msg.Nack()
-			} else {
-				msg.Ack()
-			}
-		})
-	}
+func (c *customCarrier) Close() error {
+	return errors.Join(c.custom.Subscriber.Close(), c.custom.Publisher.Close())
 }

@@ -3,12 +3,12 @@ package transport
 import (
 	"context"
 
-	"github.com/pgmill/pgmill/transport/internal/dispatch"
-	"github.com/pgmill/pgmill/transport/internal/sqlroad"
+	"github.com/pgmill/pgmill/transport/internal/sqllog"
 )
 
+// SQLConfig configures the sql transport: Schema, Lease, Retention and MaxMessageBytes.
+type SQLConfig = sqllog.Config
+
 func openSQL(ctx context.Context, s site) (carrier, error) {
-	consumer, _ := dispatch.Config{}.WithDefaults()
-	r, err := sqlroad.Open(ctx, s.pool, s.config.Service, s.config.SQL, consumer, s.logger)
-	return oldRoad{road: r, site: s}, err
+	return sqllog.Open(ctx, s.pool, s.intake(), s.config.SQL)
 }

@@ -20,10 +20,16 @@ const (
 	floorLife = 2 * time.Second
 )
 
-// room remembers where a queue's ready rows begin, so that a long line behind a
-// failing key is not read again for every batch.
-type room struct {
-	mu    sync.Mutex
+// Room says whether a queue is short of ready work. It is safe for concurrent use.
+type Room struct {
+	DB *sidepool.Pool
+	Of Queue
+	// KeyHeader is the consumer's, or empty if it keeps no order.
+	KeyHeader string
+
+	mu sync.Mutex // Guards the fields below, and is held during a look.
+	// floor is where the ready rows begin, so that a long line behind a failing key
+	// is not read again for every batch.
 	floor int64
 	reset time.Time
 }
@@ -31,20 +37,20 @@ type room struct {
 // A row is ready if it is due and its key is not held by one that waits for a
 // retry or for another replica.
 const readySQL = `
-	with held as materialized (select {{key}} as key from {{schema}}.queue where service = $1::text and ` + isHeld + `),
+	with held as materialized (select {{key}} as key from {{table}} where {{mine}} and ` + isHeld + `),
 	ready as (
-		select msg_id, octet_length(message) as size from {{schema}}.queue
-		where msg_id >= $2::bigint and (service = $1::text and vt <= now() and not ` + isHeld + `
+		select msg_id, {{size}} as size from {{table}}
+		where msg_id >= $1::bigint and ({{mine}} and vt <= now() and (` + isHeld + `) is not true
 			and coalesce({{key}} not in (select key from held where key is not null), true)) is true
-		order by msg_id limit $3::int)
-	select count(*), coalesce(sum(size), 0)::bigint, coalesce(min(msg_id), (select max(msg_id) from {{schema}}.queue), 0) from ready`
+		order by msg_id limit $2::int)
+	select count(*), coalesce(sum(size), 0)::bigint, coalesce(min(msg_id), (select max(msg_id) from {{table}}), 0) from ready`
 
 // AwaitRoom returns once the queue is short of ready work, so that a backlog
 // stays in the broker. Rows that are delayed, or wait behind a failing key, take
 // up no room.
-func (w *Writer) AwaitRoom(ctx context.Context) error {
+func (r *Room) AwaitRoom(ctx context.Context) error {
 	for pause := firstPause; ; pause = min(2*pause, maxPause) {
-		if free, err := w.HasRoom(ctx); free || err != nil {
+		if free, err := r.hasRoom(ctx); free || err != nil {
 			return err
 		}
 		if !retry.Sleep(ctx, pause) {
@@ -53,21 +59,20 @@ func (w *Writer) AwaitRoom(ctx context.Context) error {
 	}
 }
 
-// HasRoom is one look of AwaitRoom.
-func (w *Writer) HasRoom(ctx context.Context) (bool, error) {
-	r := &w.room
+func (r *Room) hasRoom(ctx context.Context) (bool, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if time.Since(r.reset) > floorLife {
 		r.floor, r.reset = 0, time.Now()
 	}
 	key := `null::text`
-	if w.KeyHeader != "" {
-		key = `nullif(` + feed.KeyIn(w.KeyHeader) + `, '')`
+	if r.KeyHeader != "" {
+		key = `nullif(` + feed.KeyIn(r.KeyHeader) + `, '')`
 	}
 	var rows, bytes int64
 	b := sidepool.NewBatch()
-	b.Queue(strings.ReplaceAll(w.schema.SQL(readySQL), "{{key}}", key), w.service, r.floor, enoughRows).QueryRow(sidepool.Into(&rows, &bytes, &r.floor))
-	err := w.side.Send(ctx, b)
+	query := strings.NewReplacer("{{table}}", r.Of.Table, "{{mine}}", r.Of.Mine, "{{size}}", r.Of.BodySize, "{{key}}", key).Replace(readySQL)
+	b.Queue(query, r.floor, enoughRows).QueryRow(sidepool.Into(&rows, &bytes, &r.floor))
+	err := r.DB.Send(ctx, b)
 	return err == nil && rows < enoughRows && bytes < enoughBytes, err
 }

@@ -44,15 +44,12 @@ func (r Row) Size() int { return len(r.headers) + len(r.payload) }
 // Writer adds rows to one service's queue in the plain table. It is safe for
 // concurrent use, and must be closed.
 type Writer struct {
-	// KeyHeader is the consumer's, or empty if it keeps no order. AwaitRoom needs it.
-	KeyHeader string
+	Room
 
 	schema  schema.Schema
 	service string
-	side    *sidepool.Pool
 	hinter  *wake.Hinter
 	insert  string
-	room    room
 }
 
 // A message without a delay is due at now(), which is also its enqueued_at.
@@ -65,17 +62,20 @@ const burySQL = `insert into {{schema}}.queue_archive (service, enqueued_at, vt,
 
 // NewWriter returns the writer of a service's queue.
 func NewWriter(pool *pgxpool.Pool, s schema.Schema, service string) *Writer {
-	return &Writer{schema: s, service: service, side: sidepool.Open(pool), hinter: wake.NewHinter(pool, s.SQL(plainTable)), insert: s.SQL(insertSQL)}
+	return &Writer{
+		Room:   Room{DB: sidepool.Open(pool), Of: Plain(s, service)},
+		schema: s, service: service, hinter: wake.NewHinter(pool, s.SQL(plainTable)), insert: s.SQL(insertSQL),
+	}
 }
 
 // Close gives up the writer's connections.
-func (w *Writer) Close() { w.side.Close() }
+func (w *Writer) Close() { w.DB.Close() }
 
 // Store adds rows, in order, in a transaction of its own.
 func (w *Writer) Store(ctx context.Context, rows []Row) error {
 	b := sidepool.NewBatch()
 	w.Queue(b, rows)
-	err := w.side.Send(ctx, b)
+	err := w.DB.Send(ctx, b)
 	if err == nil {
 		w.Committed(ctx)
 	}
@@ -90,7 +90,7 @@ func (w *Writer) Queue(b *pgx.Batch, rows []Row) {
 }
 
 // Committed wakes the queue's consumers.
-func (w *Writer) Committed(ctx context.Context) { w.hinter.Committed(ctx, txctx.ExecOn(w.side)) }
+func (w *Writer) Committed(ctx context.Context) { w.hinter.Committed(ctx, txctx.ExecOn(w.DB)) }
 
 // StoreIn adds rows in a caller's transaction.
 func (w *Writer) StoreIn(ctx context.Context, tx *txctx.Tx, rows []Row) error {
@@ -129,5 +129,5 @@ func (w *Writer) Bury(ctx context.Context, row Row, attempts int, reason string)
 	record := Record{Attempts: attempts}.Headers(ReasonHeader, cmp.Or(reason, "no reason was recorded"))
 	b := sidepool.NewBatch()
 	b.Queue(w.schema.SQL(burySQL), w.service, row.topic, row.headers, record, row.payload)
-	return w.side.Send(ctx, b)
+	return w.DB.Send(ctx, b)
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
@@ -28,7 +27,7 @@ type Intake struct {
 	DB      *sidepool.Pool
 	Schema  schema.Schema
 	Service string
-	Queue   *queue.Writer
+	Queue   Queue
 	// Lease is how long a replica that has died keeps a Watermill subscription.
 	Lease  time.Duration
 	Logger watermill.LoggerAdapter

@@ -9,7 +9,6 @@ import (
 	"hash/crc32"
 	"hash/fnv"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -19,7 +18,6 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/pgerr"
-	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -72,21 +70,9 @@ func (s *Stream) AwaitRoom(ctx context.Context, patience time.Duration) {
 	}
 }
 
-type item struct {
-	Delivery
-	row   queue.Row
-	print []byte // Nil for a message without an id, which cannot be told from its like.
-}
-
 // Store returns nil once every message is in the queue or a dead letter. It keeps
 // trying until ctx ends.
-func (s *Stream) Store(ctx context.Context, batch []Delivery) error {
-	items := make([]item, len(batch))
-	for i, d := range batch {
-		// The copy leaves the subscriber's context behind, whose trace is not the publisher's.
-		msg := &message.Message{UUID: d.Message.UUID, Metadata: d.Message.Metadata, Payload: d.Message.Payload}
-		items[i] = item{d, queue.NewRow(d.Topic, msg), fingerprint(d)}
-	}
+func (s *Stream) Store(ctx context.Context, items []Delivery) error {
 	attempt, cancel := Lingering(ctx)
 	defer cancel()
 	for limit := len(items); len(items) > 0; {
@@ -113,29 +99,26 @@ func (s *Stream) Store(ctx context.Context, batch []Delivery) error {
 }
 
 // storeSome stores or skips the first items, and returns how many.
-func (s *Stream) storeSome(ctx context.Context, items []item) (int, error) {
+func (s *Stream) storeSome(ctx context.Context, items []Delivery) (int, error) {
 	if s.turn == "" && s.source != "" {
 		if err := s.takeTurn(ctx, items); err != nil {
 			return 0, err
 		}
 	}
-	if s.resuming && items[0].print != nil {
-		if !items[0].First && s.remembers(items[0].print) {
+	if first := fingerprint(items[0]); s.resuming && first != nil {
+		if !items[0].First && s.remembers(first) {
 			return 1, nil
 		}
 		s.resuming = false
 	}
-	var rows []queue.Row
-	recent, size := slices.Clone(s.recent), 0
-	for _, it := range items {
-		rows, recent = append(rows, it.row), append(recent, it.print...)
-		if size += it.row.Size(); size >= roomBytes || s.resuming {
-			break
-		}
+	recent, n, size := slices.Clone(s.recent), 0, 0
+	for n < len(items) && size < roomBytes && (n == 0 || !s.resuming) {
+		recent, size = append(recent, fingerprint(items[n])...), size+len(items[n].Message.Payload)
+		n++
 	}
 	recent = recent[max(0, len(recent)-remembered*printSize):]
 	b := sidepool.NewBatch()
-	s.Queue.Queue(b, rows)
+	s.Queue.Add(b, items[:n])
 	if s.source != "" {
 		b.Queue(s.Schema.SQL(fenceSQL), s.Service, s.source, s.turn, append([]byte{}, recent...))
 	}
@@ -146,11 +129,11 @@ func (s *Stream) storeSome(ctx context.Context, items []item) (int, error) {
 		return 0, err
 	}
 	s.Queue.Committed(ctx)
-	s.recent, s.rows, s.bytes = recent, s.rows+len(rows), s.bytes+size
-	return len(rows), nil
+	s.recent, s.rows, s.bytes = recent, s.rows+n, s.bytes+size
+	return n, nil
 }
 
-func (s *Stream) takeTurn(ctx context.Context, inHand []item) error {
+func (s *Stream) takeTurn(ctx context.Context, inHand []Delivery) error {
 	turn := wire.NewID()
 	var recent []byte
 	b := sidepool.NewBatch()
@@ -174,15 +157,16 @@ func (s *Stream) takeTurn(ctx context.Context, inHand []item) error {
 	return nil
 }
 
-func (s *Stream) remembers(print []byte) bool {
+func (s *Stream) remembers(wanted []byte) bool {
 	for known := range slices.Chunk(s.recent, printSize) {
-		if bytes.Equal(known, print) {
+		if bytes.Equal(known, wanted) {
 			return true
 		}
 	}
 	return false
 }
 
+// fingerprint is nil for a message without an id, which cannot be told from its like.
 func fingerprint(d Delivery) []byte {
 	if d.Message.UUID == "" {
 		return nil
@@ -200,15 +184,15 @@ func isRefusal(err error) bool {
 }
 
 // bury makes a dead letter. If Postgres refuses that too, its headers are packed away.
-func (s *Stream) bury(ctx context.Context, it item, reason string) error {
-	err := s.Queue.Bury(ctx, it.row, 0, reason)
-	if msg := it.Message; isRefusal(err) {
+func (s *Stream) bury(ctx context.Context, d Delivery, reason string) error {
+	msg, err := d.Message, s.Queue.Refuse(ctx, d, reason)
+	if isRefusal(err) {
 		packed := message.Metadata{"base64Headers": base64.StdEncoding.EncodeToString(wire.AppendHeaders(nil, msg.UUID, msg.Metadata))}
-		err = s.Queue.Bury(ctx, queue.NewRow(it.Topic, &message.Message{Metadata: packed, Payload: msg.Payload}), 0, reason)
+		err = s.Queue.Refuse(ctx, Delivery{Topic: d.Topic, Message: &message.Message{Metadata: packed, Payload: msg.Payload}}, reason)
 	}
 	if err == nil {
 		s.Logger.Error("An incoming message is a dead letter", errors.New(reason),
-			watermill.LogFields{"topic": it.Topic, "message_uuid": strconv.Quote(it.Message.UUID)})
+			watermill.LogFields{"topic": d.Topic, "message_uuid": msg.UUID})
 	}
 	return err
 }

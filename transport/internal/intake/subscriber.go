@@ -13,7 +13,6 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/lease"
-	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -213,8 +212,7 @@ func (f *follower) settle(ctx context.Context, stream *Stream, messages []*messa
 			continue
 		}
 		// watermill-amqp makes up such a message when it loses its queue.
-		empty := item{Delivery: d, row: queue.NewRow(d.Topic, &message.Message{})}
-		err = errors.Join(err, stream.bury(ctx, empty, "the subscriber delivered a message with no id, metadata or payload"))
+		err = errors.Join(err, stream.bury(ctx, d, "the subscriber delivered a message with no id, metadata or payload"))
 	}
 	if err == nil {
 		err = stream.Store(ctx, batch)

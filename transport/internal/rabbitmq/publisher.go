@@ -52,16 +52,23 @@ func (p publisher) Publish(topic string, messages ...*message.Message) error {
 	if len(parcels) > 0 {
 		p.deliver(ctx, parcels, results)
 	}
-	// Messages that share a fate share one error, so that its text is said once.
-	if err = results.Err(); err != nil && !slices.ContainsFunc(results, func(e error) bool { return e != results[0] }) { //nolint:errorlint // The same value.
-		err = results[0]
-	}
-	if err != nil {
-		err = fmt.Errorf("pgmill: publish to %q over AMQP: %w", topic, err)
+	if i := slices.IndexFunc(results, hasFailed); i >= 0 {
+		err = batchError{fmt.Sprintf("pgmill: publish to %q over AMQP: %v", topic, results[i]), results}
 	}
 	op.End(ctx, err)
 	return err
 }
+
+func hasFailed(result error) bool { return result != nil && !errors.Is(result, failure.ErrSkipped) }
+
+// batchError holds every message's result, and tells of the first failure.
+type batchError struct {
+	text    string
+	results failure.Each
+}
+
+func (e batchError) Error() string { return e.text }
+func (e batchError) Unwrap() error { return e.results }
 
 // pack stops at the first message that cannot be sent.
 func (p publisher) pack(topic string, messages []*message.Message) ([]parcel, error) {

@@ -185,7 +185,7 @@ func (b *Broker) locked(ctx context.Context, job string, work func(context.Conte
 	defer finish()
 	ctx, cancel := context.WithTimeout(ctx, b.config.PublishTimeout+sidepool.Timeout)
 	defer cancel()
-	return sidepool.Heal(b.pool, pgx.BeginTxFunc(ctx, b.in.DB, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+	err := pgx.BeginTxFunc(ctx, b.in.DB, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 		batch := &pgx.Batch{}
 		batch.Queue(sidepool.Settings)
 		batch.Queue(b.in.Schema.SQL(lockSQL), job, frozenAfter.Milliseconds())
@@ -193,5 +193,6 @@ func (b *Broker) locked(ctx context.Context, job string, work func(context.Conte
 			return err
 		}
 		return work(ctx, tx)
-	}))
+	})
+	return sidepool.Heal(b.pool, err)
 }

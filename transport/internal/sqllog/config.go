@@ -15,7 +15,7 @@ type Config struct {
 	// Schema holds the log, and is the same for all services that talk to each
 	// other. Default "pgmill".
 	Schema string
-	// Lease has no effect, since all replicas work at once.
+	// Lease wins over Consumer.Lease on this transport.
 	Lease time.Duration
 	// Retention is how long a message stays that every subscribed service has
 	// copied. Default 7 days.
@@ -27,6 +27,9 @@ type Config struct {
 // WithDefaults fills in the zero fields, and refuses those that cannot work.
 func (c Config) WithDefaults() (Config, error) {
 	err := failure.Default("sql.retention", &c.Retention, 7*24*time.Hour)
+	if c.Lease != 0 && c.Lease < time.Second {
+		err = errors.Join(err, failure.Config("sql.lease", "%v is less than a second", c.Lease))
+	}
 	if invalid := wire.Limit(&c.MaxMessageBytes); invalid != nil {
 		err = errors.Join(err, fmt.Errorf("sql.maxMessageBytes: %w", invalid))
 	}

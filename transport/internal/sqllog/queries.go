@@ -1,6 +1,9 @@
 package sqllog
 
-import "github.com/pgmill/pgmill/internal/wire"
+import (
+	"github.com/pgmill/pgmill/internal/queue"
+	"github.com/pgmill/pgmill/internal/wire"
+)
 
 // {{schema}} is the log's schema and {{queue}} the queue's. In all statements
 // about a service, $1 is its name.
@@ -94,7 +97,8 @@ const moveDeadLettersSQL = `
 		returning *)
 	insert into {{queue}}.queue_archive (service, enqueued_at, archived_at, vt, read_ct, topic, headers, message)
 	select service, created_at, created_at, created_at, attempts, topic,
-		` + headers + ` || jsonb_build_object('pgmill-reason', reason, 'pgmill-attempts', attempts::text), coalesce(payload, '')
+		` + headers + ` || jsonb_build_object('` + queue.ReasonHeader + `', reason, '` + queue.AttemptsHeader + `', attempts::text),
+		coalesce(payload, '')
 	from letters as m order by created_at, "offset"`
 
 // wanters are the positions of the services that want a row of sql_messages.
