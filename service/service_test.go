@@ -1,0 +1,310 @@
+package service_test
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"strconv"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/components/cqrs"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/pgx/v5/stdlib"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/envelopemarshal"
+	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/service"
+	"github.com/pgmill/pgmill/transport"
+)
+
+func TestEventsAndCommandsTakeEffectOnceOnAFreshDatabase(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"", transport.PGMQTopics, transport.SQL, transport.Local} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			pool, ctx, config := database(t), t.Context(), named("billing")
+			config.Transport = name
+			svc := open(t, pool, config)
+			var tries atomic.Int32
+			service.On(svc, "welcome", func(ctx context.Context, e *SignedUp) error {
+				err := errors.Join(effect(ctx, "welcome "+e.ID), svc.Send(ctx, &Charge{ID: e.ID}))
+				if tries.Add(1) == 1 {
+					panic("the first try")
+				}
+				return err
+			})
+			service.OnBatch(svc, "totals", func(ctx context.Context, events []*SignedUp) (err error) {
+				for _, e := range events {
+					err = errors.Join(err, effect(ctx, "total "+e.ID))
+				}
+				return err
+			})
+			service.Handle(svc, func(ctx context.Context, c *Charge) error { return effect(ctx, "charge "+c.ID) })
+
+			require.Error(t, pgmill.InTx(ctx, pool, func(ctx context.Context, _ pgx.Tx) error {
+				require.NoError(t, svc.Publish(ctx, SignedUp{ID: "rolled back"}))
+				require.NoError(t, svc.Send(ctx, Charge{ID: "rolled back"}))
+				return errors.New("no")
+			}))
+			require.NoError(t, svc.Publish(ctx, SignedUp{ID: "a"}, service.ID("once"), service.Key("k")))
+			stop := run(t, svc)
+			require.NoError(t, svc.Publish(ctx, SignedUp{ID: "repeat"}, service.ID("once"), service.Key("k")))
+			require.NoError(t, svc.Publish(ctx, &SignedUp{ID: "b"}, service.Key("k")))
+
+			effects(t, pool, 6)
+			require.NoError(t, stop())
+			assert.ElementsMatch(t, []string{"welcome a", "total a", "charge a", "welcome b", "total b", "charge b"}, effects(t, pool, 6))
+		})
+	}
+}
+
+func TestRunReportsEveryMistakeInRegistration(t *testing.T) {
+	t.Parallel()
+	type stranger struct{}
+	pool := database(t)
+	svc := open(t, pool, named("billing"))
+	service.On(svc, "twice", nothing[SignedUp])
+	service.OnBatch(svc, "twice", func(context.Context, []*SignedUp) error { return nil })
+	service.On(svc, "", nothing[SignedUp])
+	service.On(svc, "pgmill.mine", nothing[SignedUp])
+	service.On(svc, "unknown", nothing[stranger])
+	service.On[SignedUp](svc, "nil", nil)
+	service.OnEveryReplica(svc, nothing[stranger])
+	service.Handle(svc, nothing[Charge])
+	service.Handle(svc, nothing[Charge])
+	service.Handle(svc, nothing[EndTrial], service.Rate(0, time.Second))
+	svc.Schedule("nightly", "at night", RunInvoices{})
+	svc.Schedule("empty", "@daily", nil)
+
+	err := svc.Run(t.Context())
+	require.ErrorIs(t, err, pgmill.ErrConfig)
+	require.ErrorIs(t, err, envelopemarshal.ErrUnknownContract)
+	for _, call := range []string{
+		`OnBatch("twice")`, `On("")`, `On("pgmill.mine")`, `On("unknown")`, `On("nil")`, `OnEveryReplica(service_test.stranger)`,
+		`Handle(service_test.Charge)`, `Handle(service_test.EndTrial)`, `Schedule("nightly")`, `Schedule("empty")`,
+	} {
+		assert.ErrorContains(t, err, call)
+	}
+	assert.ErrorContains(t, svc.Run(t.Context()), "twice")
+
+	clash := open(t, pool, named("billing"))
+	clash.Router().AddConsumerHandler("welcome", "accounts.signed-up", clash.Transport().Subscriber(), func(*message.Message) error { return nil })
+	service.On(clash, "welcome", nothing[SignedUp])
+	assert.ErrorIs(t, clash.Run(t.Context()), pgmill.ErrConfig)
+
+	late := open(t, pool, named("billing"))
+	stop := run(t, late)
+	service.On(late, "late", nothing[SignedUp])
+	assert.ErrorContains(t, stop(), `On("late"): was called after Run`)
+}
+
+func nothing[T any](context.Context, *T) error { return nil }
+
+func TestMisuseFailsAtTheCall(t *testing.T) {
+	t.Parallel()
+	pool, ctx := database(t), t.Context()
+	_, err := service.New(ctx, nil, contracts, named("billing"))
+	require.ErrorIs(t, err, pgmill.ErrConfig)
+	_, err = service.New(ctx, pool, nil, named("billing"))
+	require.ErrorIs(t, err, pgmill.ErrConfig)
+	_, err = service.New(ctx, pool, contracts, named("Not A Name"))
+	require.ErrorIs(t, err, pgmill.ErrConfig)
+	_, err = service.New(ctx, pool, contracts, named("billing"), service.WithoutMigrations())
+	require.ErrorIs(t, err, pgmill.ErrNotMigrated)
+
+	svc := open(t, pool, named("billing"))
+	require.NoError(t, pgmill.InTx(ctx, pool, func(ctx context.Context, _ pgx.Tx) error {
+		assert.ErrorIs(t, svc.Publish(ctx, "text"), envelopemarshal.ErrUnknownContract)
+		assert.ErrorIs(t, svc.Send(ctx, nil), envelopemarshal.ErrUnknownContract)
+		assert.Error(t, svc.Publish(ctx, (*SignedUp)(nil)))
+		assert.ErrorIs(t, svc.Send(ctx, Charge{}, service.ID("")), pgmill.ErrConfig)
+		assert.ErrorIs(t, svc.Send(ctx, Charge{}, service.ID("\x00")), pgmill.ErrConfig)
+		assert.ErrorIs(t, svc.Send(ctx, Charge{}, service.At(time.Now().AddDate(10_000, 0, 0))), pgmill.ErrConfig)
+		return effect(ctx, "the transaction is still usable")
+	}))
+}
+
+func TestVariablesFillWhatCodeLeavesOpen(t *testing.T) {
+	t.Setenv("PGMILL_TRANSPORT", transport.Local)
+	t.Setenv("PGMILL_OUTBOX_SCHEMA", "elsewhere")
+	pool := testenv.Connect(t, testenv.BareURL(t))
+	assert.Equal(t, transport.Local, open(t, pool, transport.Config{Service: "billing"}).Transport().Name())
+	assert.Equal(t, []string{"0"}, column(t, pool, `select count(*)::text from elsewhere.outbox`))
+	assert.Equal(t, transport.SQL, open(t, pool, transport.Config{Service: "billing", Transport: transport.SQL}).Transport().Name())
+}
+
+func TestStoppingLetsHandlersFinishAndForwardsWhatTheyPublish(t *testing.T) {
+	t.Parallel()
+	pool, ctx := database(t), t.Context()
+	svc := open(t, pool, named("billing"))
+	var started notes
+	finish := make(chan struct{})
+	work := func(ctx context.Context, what string) error {
+		started.add(what)
+		<-finish
+		return errors.Join(effect(ctx, what), svc.Publish(ctx, TrialEnded{}))
+	}
+	service.On(svc, "slow", func(ctx context.Context, _ *SignedUp) error { return work(ctx, "event") })
+	service.Handle(svc, func(ctx context.Context, _ *Charge) error { return work(ctx, "command") })
+	stop := run(t, svc)
+	require.NoError(t, errors.Join(svc.Publish(ctx, SignedUp{}), svc.Send(ctx, Charge{})))
+	started.await(t, 2)
+
+	go func() { _ = stop() }()
+	testenv.Eventually(t, "the service to be stopping", func() bool { return errors.Is(svc.Check(), pgmill.ErrClosed) })
+	close(finish)
+	require.NoError(t, stop())
+	assert.ElementsMatch(t, []string{"event", "command"}, column(t, pool, `select what from effects`))
+	assert.Empty(t, column(t, pool, `select topic from pgmill.outbox union all select topic from pgmill.intents`))
+
+	require.NoError(t, errors.Join(svc.Publish(ctx, SignedUp{}), svc.Send(ctx, Charge{}), svc.Cancel(ctx, "none")), "a request outlasts the service")
+	assert.Len(t, column(t, pool, `select topic from pgmill.outbox union all select topic from pgmill.intents`), 2)
+}
+
+func TestHealthIs200OnlyWhileTheServiceCanWork(t *testing.T) {
+	t.Parallel()
+	proxy, err := testenv.StartProxy(testenv.URL(t))
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, proxy.Close()) })
+	svc := open(t, testenv.Connect(t, proxy.URL()), named("billing"))
+	status := func() int {
+		response := httptest.NewRecorder()
+		svc.Health().ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/readyz", nil))
+		return response.Code
+	}
+	assert.Equal(t, http.StatusServiceUnavailable, status())
+	stop := run(t, svc)
+	assert.Equal(t, http.StatusOK, status())
+
+	proxy.Cut()
+	testenv.Eventually(t, "503", func() bool { return status() == http.StatusServiceUnavailable })
+	proxy.Resume()
+	testenv.Eventually(t, "200", func() bool { return status() == http.StatusOK })
+	require.NoError(t, stop())
+	assert.Equal(t, http.StatusServiceUnavailable, status())
+}
+
+func TestHandlersFollowThePoolAndLeaveRoom(t *testing.T) {
+	t.Parallel()
+	pool, ctx := database(t, func(c *pgxpool.Config) { c.MaxConns = 16 }), t.Context()
+	svc := open(t, pool, named("billing"))
+	var started notes
+	var running, most atomic.Int32
+	finish := make(chan struct{})
+	work := func(ctx context.Context, what string) error {
+		if n := running.Add(1); n > most.Load() {
+			most.Store(n)
+		}
+		defer running.Add(-1)
+		started.add(what)
+		<-finish
+		return effect(ctx, what)
+	}
+	for _, name := range []string{"first", "second"} {
+		service.On(svc, name, func(ctx context.Context, _ *SignedUp) error { return work(ctx, "event") })
+	}
+	service.Handle(svc, func(ctx context.Context, _ *Charge) error { return work(ctx, "command") })
+	run(t, svc)
+
+	for range 20 {
+		require.NoError(t, svc.Publish(ctx, SignedUp{}))
+	}
+	started.await(t, 9)
+	for range 20 {
+		require.NoError(t, svc.Send(ctx, Charge{}))
+	}
+	assert.Equal(t, []string{"command", "command", "command"}, started.await(t, 12)[9:], "stuck events leave room for commands")
+	for range 4 {
+		conn, err := pool.Acquire(ctx)
+		require.NoError(t, err)
+		defer conn.Release()
+	}
+	close(finish)
+	started.await(t, 60)
+	assert.LessOrEqual(t, most.Load(), int32(12))
+}
+
+func TestAPoolOfOneIsEnough(t *testing.T) {
+	t.Parallel()
+	pool := database(t, func(c *pgxpool.Config) { c.MaxConns = 1 })
+	svc := open(t, pool, named("billing"))
+	service.On(svc, "welcome", func(ctx context.Context, e *SignedUp) error { return svc.Send(ctx, Charge{ID: e.ID}) })
+	service.Handle(svc, func(ctx context.Context, c *Charge) error { return effect(ctx, c.ID) })
+	run(t, svc)
+	for i := range 3 {
+		require.NoError(t, svc.Publish(t.Context(), SignedUp{ID: strconv.Itoa(i)}))
+	}
+	assert.ElementsMatch(t, []string{"0", "1", "2"}, effects(t, pool, 3))
+}
+
+func TestMiddlewarePlainHandlersAndCQRSPlugIn(t *testing.T) {
+	t.Parallel()
+	pool := database(t)
+	svc := open(t, pool, named("billing"), service.WithSession(tenants))
+	var outside atomic.Int32
+	svc.Router().AddMiddleware(func(next message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			if pgmill.Tx(msg.Context()) == nil && tenantOf(msg.Context()) == "acme" {
+				outside.Add(1)
+			}
+			return next(msg)
+		}
+	})
+	subscriber := svc.Transport().Subscriber()
+	svc.Router().AddHandler("plain", "accounts.signed-up", subscriber, "billing.trial-ended", svc.Outbox(),
+		func(msg *message.Message) ([]*message.Message, error) {
+			next, err := contracts.Marshal(TrialEnded{})
+			return []*message.Message{next}, errors.Join(err, sessionEffect(msg.Context(), "plain"))
+		})
+	processor, err := cqrs.NewEventProcessorWithConfig(svc.Router(), cqrs.EventProcessorConfig{
+		Marshaler: contracts, GenerateSubscribeTopic: contracts.EventProcessorTopic,
+		SubscriberConstructor: func(cqrs.EventProcessorSubscriberConstructorParams) (message.Subscriber, error) {
+			return subscriber, nil
+		},
+	})
+	require.NoError(t, err)
+	require.NoError(t, processor.AddHandlers(cqrs.NewEventHandler("cqrs", func(ctx context.Context, _ *TrialEnded) error {
+		return sessionEffect(ctx, "cqrs")
+	})))
+	bus, err := cqrs.NewEventBusWithConfig(svc.Outbox(), cqrs.EventBusConfig{Marshaler: contracts, GeneratePublishTopic: contracts.EventBusTopic})
+	require.NoError(t, err)
+	run(t, svc)
+
+	require.NoError(t, bus.Publish(withTenant(t.Context(), "acme"), SignedUp{}))
+	assert.Equal(t, []string{"plain acme acme", "cqrs acme acme"}, effects(t, pool, 2))
+	assert.EqualValues(t, 2, outside.Load())
+}
+
+func TestHandlersOnDatabaseSQL(t *testing.T) {
+	t.Parallel()
+	pool := database(t)
+	db := stdlib.OpenDBFromPool(pool)
+	t.Cleanup(func() { assert.NoError(t, db.Close()) })
+	svc := open(t, pool, named("billing"), service.WithSQL(db))
+	write := func(ctx context.Context, what string) error {
+		_, err := pgmill.SQLTx(ctx).ExecContext(ctx, `insert into effects (what) values ($1)`, what)
+		return err
+	}
+	service.On(svc, "welcome", func(ctx context.Context, _ *SignedUp) error {
+		return errors.Join(write(ctx, "event"), svc.Send(ctx, Charge{}))
+	})
+	service.Handle(svc, func(ctx context.Context, _ *Charge) error {
+		return errors.Join(write(ctx, "command"), svc.Publish(ctx, TrialEnded{}))
+	})
+	service.OnBatch(svc, "totals", func(ctx context.Context, _ []*TrialEnded) error { return write(ctx, "batch") })
+	run(t, svc)
+
+	tx, err := db.BeginTx(t.Context(), nil)
+	require.NoError(t, err)
+	require.NoError(t, svc.Publish(pgmill.WithSQLTx(t.Context(), tx), SignedUp{}))
+	require.NoError(t, tx.Commit())
+	assert.Equal(t, []string{"event", "command", "batch"}, effects(t, pool, 3))
+}
