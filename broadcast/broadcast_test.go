@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
@@ -94,6 +97,28 @@ func TestEverySubscriptionOfEveryReplicaGetsItsTopicsInOrder(t *testing.T) {
 	assert.Equal(t, []string{"1", "2", "4"}, next(t, first, 3))
 	assert.Equal(t, []string{"1", "2", "4"}, next(t, second, 3))
 	assert.Equal(t, []string{"1", "2", "3", "4"}, next(t, both, 4))
+}
+
+func TestAnInboxKeepsABroadcastFromNoReplica(t *testing.T) {
+	t.Parallel()
+	pool := database(t)
+	p := open(t, pool, Config{})
+	inbox, err := inboxmiddleware.NewInbox(pool, inboxmiddleware.Config{}, nil)
+	require.NoError(t, err)
+	defer inbox.Close()
+	var handled atomic.Int32
+	var replicas sync.WaitGroup
+	defer replicas.Wait()
+	for range 2 {
+		router := message.NewDefaultRouter(nil)
+		defer router.Close()
+		router.AddPlugin(inbox.Plugin())
+		router.AddConsumerHandler("evict", "a", p, func(*message.Message) error { handled.Add(1); return nil })
+		replicas.Go(func() { assert.NoError(t, router.Run(t.Context())) })
+		<-router.Running()
+	}
+	publish(t.Context(), t, p, "a", "1")
+	testenv.Eventually(t, "both replicas to get it", func() bool { return handled.Load() == 2 })
 }
 
 func TestOnlyWhatCommitsIsDeliveredHoweverLate(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"github.com/pgmill/pgmill/envelopemarshal"
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/handlertx"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/txctx"
@@ -68,7 +69,8 @@ func (p *PubSub) Subscribe(ctx context.Context, topic string) (<-chan *message.M
 		p.goroutines.Go(func() { r.run(reading) })
 	}
 	p.goroutines.Go(func() {
-		ctx, cancel := context.WithCancel(txctx.With(ctx, nil))
+		// In an inbox, the first replica's mark would keep the message from the others.
+		ctx, cancel := context.WithCancel(handlertx.Exempt(txctx.With(ctx, nil)))
 		defer cancel()
 		defer context.AfterFunc(p.life, cancel)()
 		s.run(ctx)
