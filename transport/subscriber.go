@@ -100,6 +100,6 @@ func (t *Transport) Receive(router *message.Router, receiver *inboxmiddleware.Re
 	t.receivers = append(t.receivers, receiver)
 	name := "pgmill.receiver." + strconv.Itoa(len(t.receivers))
 	t.mu.Unlock()
-	router.AddConsumerHandler(name, topic, subscriber{t, nil}, receiver.HandleBound)
+	router.AddConsumerHandler(name, topic, subscriber{t, receiver.Consumers}, receiver.HandleBound)
 	return nil
 }

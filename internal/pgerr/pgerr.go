@@ -13,7 +13,7 @@ import (
 
 // Code returns the SQLSTATE of a Postgres error, or "".
 func Code(err error) string {
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && pgErr != nil {
 		return pgErr.Code
 	}
 	return ""
