@@ -81,7 +81,7 @@ func (l *lane) handOver(ctx context.Context, jobs []*job) error {
 			}
 		}
 		b := &pgx.Batch{}
-		b.Queue(sidepool.Settings + `, ` + briefLocks)
+		b.Queue(sidepool.Settings + `, ` + sidepool.ObeyPolicies + `, ` + briefLocks)
 		l.queueLock(b, jobs)
 		acked := l.queueAcks(b, jobs)
 		// Rows that are handed back are then leased, which passes over a locked one.
