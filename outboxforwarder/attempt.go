@@ -99,30 +99,6 @@ func (a *attempt) handOverAll(jobs []*job) bool {
 	return err == nil
 }
 
-func hasFailed(j *job) bool { return j.Value.Failures > 0 }
-
-// byHistory separates the keys whose first job has failed before. Of those, the
-// ones with the fewest attempts come first, so that each gets its turn.
-func byHistory(jobs []*job) (fresh, retried []*job) {
-	if !slices.ContainsFunc(jobs, hasFailed) {
-		return jobs, nil
-	}
-	attempts := map[int64]int{}
-	for _, j := range jobs {
-		_, known := attempts[j.Key()]
-		if !known && hasFailed(j) {
-			attempts[j.Key()], known = j.Value.Attempts, true
-		}
-		if known {
-			retried = append(retried, j)
-		} else {
-			fresh = append(fresh, j)
-		}
-	}
-	slices.SortStableFunc(retried, func(a, b *job) int { return cmp.Compare(attempts[a.Key()], attempts[b.Key()]) })
-	return fresh, retried
-}
-
 // deliver sends jobs of one group. Those that it cannot get to within the
 // group's limit are put off, so that other rows have their turn.
 func (a *attempt) deliver(jobs []*job, retried bool) {

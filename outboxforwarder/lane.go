@@ -38,7 +38,7 @@ type claim struct {
 	read   time.Time
 	record
 	recordJSON string
-	parked     bool
+	parked     bool // Already when it was read.
 
 	// msg has not been given to the publisher yet, or is nil.
 	msg *message.Message

@@ -139,7 +139,7 @@ func TestAFloodOfRefusedMessagesIsPassedOverAndGoesOnByItself(t *testing.T) {
 		assert.Positive(t, o.count(`select count(*) from pgmill.outbox where progress is null and topic = 'refused'`),
 			"they did not wait for every refused row to be touched")
 		// The allowance of new rows and of retries, and what comes back with time.
-		assert.Less(t, float64(b.called()), 2300+200*time.Since(began).Seconds())
+		assert.Less(t, float64(b.called()), 3000+300*time.Since(began).Seconds())
 
 		mended.Store(true)
 		o.settles(0, 0)

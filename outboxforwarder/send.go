@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"math"
-	"slices"
 	"strconv"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -36,28 +35,6 @@ func messages(jobs []*job) []*message.Message {
 		}
 	}
 	return msgs
-}
-
-// byTopic splits jobs into calls of one topic each, to be made in turn. A job
-// joins the first call of its topic that does not come before its key's last one.
-func byTopic(jobs []*job) (calls [][]*job) {
-	if len(jobs) == 0 {
-		return nil
-	}
-	if !slices.ContainsFunc(jobs, func(j *job) bool { return j.Value.topic != jobs[0].Value.topic }) {
-		return [][]*job{jobs}
-	}
-	callsOf, lastOfKey := map[string][]int{}, map[int64]int{}
-	for _, j := range jobs {
-		own := callsOf[j.Value.topic]
-		i, _ := slices.BinarySearch(own, lastOfKey[j.Key()])
-		if i == len(own) {
-			own, calls = append(own, len(calls)), append(calls, nil)
-			callsOf[j.Value.topic] = own
-		}
-		calls[own[i]], lastOfKey[j.Key()] = append(calls[own[i]], j), own[i]
-	}
-	return calls
 }
 
 // handOver sends messages and acks their rows in one transaction. The ack is
