@@ -170,8 +170,10 @@ func (r *Routes) moveStatement(keys []string, ids []int64) Statement {
 // clients make. It also hands bindings over to a pgmq that has got topics.
 func Sweep(ctx context.Context, db *sidepool.Pool, logger watermill.LoggerAdapter) {
 	outage := retry.Outage{Logger: logger, What: "move unrouted messages to their subscribers"}
-	// A queue that was made by hand lacks the index. Without it sweeps are only slower.
-	_ = Unrouted.run(ctx, db, `set local lock_timeout = '20ms'; if not `+absent(Unrouted.Table())+` then `+ifAllowed(Unrouted.indexSQL())+` end if;`)
+	// A queue that was made by hand lacks the index, and one that was restored its
+	// row in pgmq.meta. Both are only tried, since sweeps work without them.
+	_ = Unrouted.run(sidepool.WithLockTimeout(ctx, 20*time.Millisecond), db,
+		ifAllowed(Unrouted.listSQL()+Record.listSQL())+`if not `+absent(Unrouted.Table())+` then `+ifAllowed(Unrouted.indexSQL())+` end if;`)
 	var routes *Routes
 	for wait := 50 * time.Millisecond; retry.Sleep(ctx, wait); wait = min(2*wait, 4*time.Second) {
 		var err error
