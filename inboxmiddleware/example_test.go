@@ -19,7 +19,7 @@ import (
 )
 
 // A message that is delivered twice books one shipment.
-func ExampleInbox_Middleware() {
+func ExampleInbox_Plugin() {
 	pool := shopDatabase()
 	defer pool.Close()
 	pubSub := gochannel.NewGoChannel(gochannel.Config{BlockPublishUntilSubscriberAck: true}, nil)
@@ -29,12 +29,13 @@ func ExampleInbox_Middleware() {
 	inbox, err := inboxmiddleware.NewInbox(pool, inboxmiddleware.Config{Retention: 30 * 24 * time.Hour}, nil)
 	check(err)
 	defer inbox.Close()
+	router.AddPlugin(inbox.Plugin())
 
-	router.AddConsumerHandler("book", "orders", pubSub, func(msg *message.Message) error {
+	router.AddConsumerHandler("shipping.book", "orders", pubSub, func(msg *message.Message) error {
 		ctx := msg.Context()
 		_, err := pgmill.Tx(ctx).Exec(ctx, `insert into shipments values ($1)`, string(msg.Payload))
 		return err
-	}).AddMiddleware(inbox.Middleware("shipping.book"))
+	})
 
 	go func() {
 		defer router.Close()
@@ -45,6 +46,31 @@ func ExampleInbox_Middleware() {
 	check(router.Run(context.Background()))
 	printShipments(pool)
 	// Output: shipments: [o-1]
+}
+
+// A batch is one transaction, and its repeats are left out.
+func ExampleInbox_Batch() {
+	pool := shopDatabase()
+	defer pool.Close()
+	inbox, err := inboxmiddleware.NewInbox(pool, inboxmiddleware.Config{}, nil)
+	check(err)
+	defer inbox.Close()
+
+	book := inbox.Batch("shipping.book", func(ctx context.Context, msgs []*message.Message) error {
+		var orders []string
+		for _, msg := range msgs {
+			orders = append(orders, string(msg.Payload))
+		}
+		_, err := pgmill.Tx(ctx).Exec(ctx, `insert into shipments select unnest($1::text[])`, orders)
+		return err
+	})
+
+	first, second := message.NewMessage("m-1", []byte("o-1")), message.NewMessage("m-2", []byte("o-2"))
+	fmt.Println(book([]*message.Message{first, second, first}))
+	printShipments(pool)
+	// Output:
+	// [<nil> <nil> <nil>]
+	// shipments: [o-1 o-2]
 }
 
 type OrderPlaced struct{ OrderID string }
