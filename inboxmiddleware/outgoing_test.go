@@ -19,6 +19,7 @@ import (
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 )
@@ -205,4 +206,52 @@ func service(args []string) error {
 		return []*message.Message{newMessage("booked")}, writeID(msg)
 	}).AddMiddleware(report, inbox.Middleware("test"))
 	return router.Run(context.Background())
+}
+
+// roundTrips counts what is sent under a context that has it as a value.
+type roundTrips struct{ n int }
+
+func (r *roundTrips) count(ctx context.Context) context.Context {
+	if ctx.Value(r) != nil {
+		r.n++
+	}
+	return ctx
+}
+
+func (r *roundTrips) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	return r.count(ctx)
+}
+
+func (r *roundTrips) TraceBatchStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceBatchStartData) context.Context {
+	return r.count(ctx)
+}
+
+func (*roundTrips) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData)     {}
+func (*roundTrips) TraceBatchQuery(context.Context, *pgx.Conn, pgx.TraceBatchQueryData) {}
+func (*roundTrips) TraceBatchEnd(context.Context, *pgx.Conn, pgx.TraceBatchEndData)     {}
+
+func TestRoundTripsOfAHandlerThatWritesAndPublishes(t *testing.T) {
+	t.Parallel()
+	f, trips := newFixture(t, inboxmiddleware.Config{}), new(roundTrips)
+	f = f.replica(testenv.Connect(t, f.url, func(c *pgxpool.Config) {
+		c.MaxConns, c.ConnConfig.Tracer = 1, trips
+		c.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return false }
+	}), nil)
+	outbox, err := outboxforwarder.NewPublisher(f.pool, outboxforwarder.PublisherConfig{}, nil)
+	require.NoError(t, err)
+	for mode, want := range map[string]int{"pgx": 2 + 1, "sql": 4 + 2} {
+		handle := f.consume(mode, func(msg *message.Message) error {
+			// The count is taken before the hint to the forwarder, which only some commits send.
+			txctx.From(msg.Context()).AfterCommit(nil, func(context.Context, txctx.Exec) {
+				if msg.Context().Value(trips) != nil {
+					assert.Equal(t, want, trips.n, mode)
+				}
+			})
+			return errors.Join(writeID(msg), outbox.Publish("out", message.NewMessageWithContext(msg.Context(), "", nil)))
+		})
+		require.NoError(t, handle(newMessage("first "+mode)))
+		trips.n = 0
+		require.NoError(t, handle(message.NewMessageWithContext(context.WithValue(t.Context(), trips, true), mode, nil)))
+		assert.GreaterOrEqual(t, trips.n, want)
+	}
 }

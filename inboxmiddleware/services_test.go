@@ -2,15 +2,21 @@ package inboxmiddleware_test
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
+	"fmt"
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/internal/delivery"
+	"github.com/pgmill/pgmill/internal/testenv"
 )
 
 // oldMark is how an instance from before there were services marks a message.
@@ -81,4 +87,28 @@ func TestAnOldAndANewInstanceWaitForEachOthersMarks(t *testing.T) {
 		return nil
 	})(newMessage("new first")))
 	require.NoError(t, receive(t, result))
+}
+
+func TestMarksAndGrantsFromBeforeThereWereServicesStillWork(t *testing.T) {
+	t.Parallel()
+	url, role := testenv.BareURL(t), "app_"+rand.Text()
+	f := &fixture{t: t, url: url, observer: testenv.Connect(t, url)}
+	migrations, err := pgmill.Migrations("")
+	require.NoError(t, err)
+	for _, m := range migrations[:7] {
+		f.exec(m.SQL)
+	}
+	f.exec(fmt.Sprintf(`create role %[1]q; grant usage on schema pgmill to %[1]q; grant all on all tables in schema pgmill to %[1]q;
+		alter default privileges revoke execute on functions from public;
+		insert into pgmill.inbox (consumer, message_id) values ('test', 'stored')`, role))
+	require.NoError(t, pgmill.Migrate(t.Context(), f.observer))
+	f.open(url, inboxmiddleware.Config{Service: "crm"}, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["role"] = role })
+
+	handle := f.consume("pgx", func(msg *message.Message) error {
+		assert.Equal(t, "new", msg.UUID)
+		testenv.Eventually(t, "a heartbeat", func() bool { return scalar[bool](f, `select exists (table pgmill.heartbeats)`) })
+		return nil
+	})
+	require.NoError(t, errors.Join(handle(newMessage("stored")), handle(f.leased("new", 4*time.Second))))
+	assert.Equal(t, []string{"new", "stored"}, f.marked())
 }

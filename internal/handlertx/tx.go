@@ -247,8 +247,8 @@ func (t *Tx) Lost() bool {
 // one whose query runs out of time, and a handler can kill its own.
 func (t *Tx) Judge(ctx context.Context, err error) error {
 	switch err = failure.Safe(err); {
-	case errors.Is(err, ErrEnded) && !t.fenced && t.sqlConn != nil:
-		// Nothing has stopped its later writes, and another attempt would repeat them.
+	case errors.Is(err, ErrEnded) && !t.fenced:
+		// Its later writes may have escaped, and another attempt would repeat them.
 		return failure.Permanent(err)
 	case err != nil && ctx.Err() == nil && t.Lost():
 		if trouble := t.db.trouble(t.began); trouble != nil {
