@@ -16,6 +16,7 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 	"github.com/pgmill/pgmill/transport"
@@ -58,6 +59,14 @@ func read(t *testing.T, system, place string) reading {
 		for _, m := range scope.Metrics {
 			switch data := m.Data.(type) {
 			case metricdata.Sum[int64]:
+				for _, p := range data.DataPoints {
+					add(m.Name, p.Attributes, int(p.Value), 0)
+				}
+			case metricdata.Gauge[int64]:
+				for _, p := range data.DataPoints {
+					add(m.Name, p.Attributes, int(p.Value), 0)
+				}
+			case metricdata.Gauge[float64]:
 				for _, p := range data.DataPoints {
 					add(m.Name, p.Attributes, int(p.Value), 0)
 				}
@@ -172,4 +181,20 @@ func TestUnroutedMessagesAreCounted(t *testing.T) {
 	defer publisher.Close()
 	require.NoError(t, publisher.Publish(topic, event(t.Context(), "a"), event(t.Context(), "b")))
 	awaitCounts(t, "pgmq", topic, map[string]int{sent: 2, sendTime: 1, setAside + " unrouted": 2})
+}
+
+func TestLevelsAreGaugesUntilStopped(t *testing.T) {
+	t.Parallel()
+	installSDK()
+	name := unique("queue")
+	stop := telemetry.Observe(func(context.Context) ([]telemetry.Level, error) {
+		return []telemetry.Level{{
+			System: "pgmq", Name: name, Backlog: 7, Oldest: time.Minute, SetAside: map[telemetry.Aside]int64{telemetry.DeadLetter: 2},
+		}}, nil
+	})
+	assert.Equal(t, map[string]int{
+		"pgmill.backlog.messages": 7, "pgmill.backlog.oldest_age": 60, "pgmill.backlog.set_aside dead_letter": 2,
+	}, read(t, "pgmq", name).counts)
+	stop()
+	assert.Empty(t, read(t, "pgmq", name).counts)
 }

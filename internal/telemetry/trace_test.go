@@ -67,21 +67,62 @@ func TestOneTraceRunsFromTheBusinessTransactionThroughTwoServices(t *testing.T) 
 
 	assert.Equal(t, []string{
 		"internal: POST /orders []",
+		"producer: send order-placed [pgmill.outbox]", "producer: send default [pgmill.outbox]", "producer: send order-placed [pgmq]",
 		"consumer: process fulfilment [pgmq]", "consumer: process fulfilment [pgmill.inbox]",
+		"producer: send stock-reserved [pgmill.outbox]", "producer: send default [pgmill.outbox]", "producer: send stock-reserved [pgmq]",
 		"consumer: process storefront [pgmq]", "consumer: process storefront [pgmill.inbox]",
 	}, ancestry(<-last))
-	var sends []string
 	for _, s := range spansOf(request.SpanContext().TraceID()) {
-		if s.SpanKind() == trace.SpanKindProducer {
-			sends = append(sends, s.Name()+" "+attributeOf(s, "messaging.system"))
-		} else if s.Name() == "process fulfilment" {
+		if s.Name() == "process fulfilment" {
 			assert.Equal(t, "placed", attributeOf(s, "messaging.message.id"))
 		}
 	}
-	assert.ElementsMatch(t, []string{
-		"send order-placed pgmill.outbox", "send default pgmill.outbox", "send order-placed pgmq",
-		"send stock-reserved pgmill.outbox", "send default pgmill.outbox", "send stock-reserved pgmq",
-	}, sends)
+}
+
+func TestSendSpanIsTheParentOnEveryTransport(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{transport.Local, transport.PGMQQueue, transport.PGMQTopics, transport.SQL} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			handled := make(chan trace.SpanContext, 1)
+			s := newService(t, database(t), name, unique("traced"), "").run("t", func(msg *message.Message) error {
+				handled <- trace.SpanContextFromContext(msg.Context())
+				return nil
+			})
+			ctx, request := otel.Tracer("shop").Start(t.Context(), "request")
+			require.NoError(t, s.road.Publisher().Publish("t", event(ctx, "id")))
+			request.End()
+			s.awaitApplied("id")
+			s.stop()
+
+			path := ancestry(<-handled)
+			require.Len(t, path, 4)
+			assert.Contains(t, path[1], "producer: send t ")
+			assert.Contains(t, path[2], "consumer: process ")
+		})
+	}
+}
+
+func TestSpanOfABatchIsLinkedToTheSpanThatSentEachMessage(t *testing.T) {
+	t.Parallel()
+	installSDK()
+	var msgs []*message.Message
+	var want, got []trace.SpanID
+	for _, id := range []string{"a", "b"} {
+		ctx, send := otel.Tracer("shop").Start(t.Context(), id)
+		msg := event(t.Context(), id)
+		telemetry.Inject(ctx, msg.Metadata)
+		msgs, want = append(msgs, msg), append(want, send.SpanContext().SpanID())
+	}
+	ctx, op := telemetry.At("pgmq", "shop").ProcessBatch(t.Context(), msgs)
+	op.End(ctx, nil)
+
+	ended := spansOf(trace.SpanContextFromContext(ctx).TraceID())
+	require.Len(t, ended, 1)
+	for _, link := range ended[0].Links() {
+		got = append(got, link.SpanContext.SpanID())
+	}
+	assert.Equal(t, want, got)
 }
 
 func TestMessagesOfOneBatchStayInTheirOwnTraces(t *testing.T) {
