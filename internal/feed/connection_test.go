@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -108,6 +109,21 @@ func TestAtTheConnectionLimitTheUsersIdleConnectionsAreUsed(t *testing.T) {
 		awaitLeft(t, owner, 0)
 	}
 	assert.EqualValues(t, 2, pool.Stat().TotalConns())
+}
+
+func TestAtTheConnectionLimitStatementsShareTheSidePoolsOneConnection(t *testing.T) {
+	t.Parallel()
+	side := sidepool.Open(asNewRole(t, testenv.URL(t), "connection limit 1"))
+	defer side.Close()
+	require.NoError(t, side.Send(t.Context(), sidepool.NewBatch()))
+	var callers sync.WaitGroup
+	for range 4 {
+		callers.Go(func() {
+			_, err := side.Exec(t.Context(), `select pg_sleep(0.02)`)
+			assert.NoError(t, err)
+		})
+	}
+	callers.Wait()
 }
 
 func TestListenIsUsedWhereverTheSessionIsNotShared(t *testing.T) {

@@ -123,3 +123,20 @@ func privateServer(t *testing.T) (server *testenv.Postgres, url string) {
 	require.NoError(t, err)
 	return server, url
 }
+
+func TestIdleReaderFindsTheRowsOfAnUnloggedQueueAfterACrash(t *testing.T) {
+	t.Parallel()
+	server, url := privateServer(t)
+	pool := testenv.Connect(t, url)
+	exec(t, pool, `select pgmq.create_unlogged('orders')`)
+	r := read(t, pool, "orders")
+	sendMany(t, pool, 20)
+	awaitLeft(t, pool, 0)
+
+	require.NoError(t, server.Crash())
+	require.NoError(t, server.Start(t.Context()))
+	pool = testenv.Connect(t, url)
+	send(t, pool, "orders", "new", "")
+	r.await("new")
+	awaitLeft(t, pool, 0)
+}

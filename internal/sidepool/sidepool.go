@@ -18,6 +18,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/pgerr"
+	"github.com/pgmill/pgmill/internal/retry"
 )
 
 // Timeout bounds each statement, so that a connection gone silent is given up.
@@ -29,9 +30,9 @@ const (
 	usualConns, maxConns = 4, 16
 	slow                 = 250 * time.Millisecond
 
-	// When the server refuses a connection, one of the user's is borrowed. That
-	// is waited for, and then preferred to asking the server again, for this long.
-	borrowTime = 2 * time.Second
+	// When the server refuses a connection, an open one is waited for, and then
+	// preferred to asking the server again, for borrowTime.
+	borrowTime, borrowPause = 2 * time.Second, 2 * time.Millisecond
 )
 
 // Pool is the side pool that all users of one pgxpool.Pool share. It connects
@@ -143,9 +144,10 @@ func (p *Pool) use(ctx context.Context, run func(*pgx.Conn) error) error {
 // also makes a pooler close the session behind it.
 func retire(ctx context.Context, conn *pgx.Conn) { _, _ = conn.Exec(ctx, `begin`) }
 
-// acquire returns a connection of the side pool, or else one of the user's.
+// acquire returns a connection. When the server refuses new ones, as it does at
+// its limit, that is one which is open already, maybe in the user's pool.
 func (p *Pool) acquire(ctx context.Context) (*pgxpool.Conn, error) {
-	if at := p.refused.Load(); at != nil && time.Since(*at) < borrowTime && p.Stat().IdleConns() == 0 && p.origin.Stat().IdleConns() > 0 {
+	if at := p.refused.Load(); at != nil && time.Since(*at) < borrowTime {
 		if conn := p.borrow(ctx); conn != nil {
 			return conn, nil
 		}
@@ -163,10 +165,24 @@ func (p *Pool) acquire(ctx context.Context) (*pgxpool.Conn, error) {
 	return nil, err
 }
 
-// borrow returns nil if it fails. The server's refusal is the error to report.
-func (p *Pool) borrow(ctx context.Context) *pgxpool.Conn {
+// borrow waits for an open connection of either pool, and returns nil if none comes free.
+func (p *Pool) borrow(ctx context.Context) (conn *pgxpool.Conn) {
 	ctx, cancel := context.WithTimeout(ctx, borrowTime)
 	defer cancel()
-	conn, _ := p.origin.Acquire(ctx)
+	for conn == nil {
+		// Acquire would dial if its pool had room and no idle connection. If it fails,
+		// the server's first refusal remains the error to report.
+		switch own, theirs := p.Stat(), p.origin.Stat(); {
+		case own.IdleConns() > 0:
+			conn, _ = p.Acquire(ctx)
+		case theirs.IdleConns() > 0, theirs.TotalConns() == theirs.MaxConns() && own.AcquiredConns() == 0:
+			conn, _ = p.origin.Acquire(ctx)
+		case own.AcquiredConns()+theirs.AcquiredConns() == 0:
+			return nil
+		}
+		if conn == nil && !retry.Sleep(ctx, borrowPause) {
+			break
+		}
+	}
 	return conn
 }

@@ -34,7 +34,7 @@ func (h *hub) run(ctx context.Context) {
 		if time.Since(began) > time.Second {
 			failures = 1
 		}
-		h.wake(everyone)
+		h.wake(func(*Watcher) bool { return true })
 		if !retry.Sleep(ctx, retry.Delay(failures, PollEvery/2, 800*time.Millisecond)) {
 			return
 		}
@@ -90,8 +90,6 @@ func (h *hub) hear(hint string) {
 		return w.table == table
 	})
 }
-
-func everyone(*Watcher) bool { return true }
 
 // wake signals the chosen watchers. It calls chosen with mu held.
 func (h *hub) wake(chosen func(*Watcher) bool) {

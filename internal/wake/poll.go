@@ -1,7 +1,9 @@
 package wake
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -30,13 +32,15 @@ const (
 	lockSetting = `lock_timeout = '10ms'`
 )
 
+var errOtherServer = errors.New("another server has taken over")
+
 // poller polls on one connection.
 type poller struct {
 	*hub
 	conn *pgx.Conn
 	// ownSession says that no pooler shares the session, so that it keeps its settings.
 	ownSession bool
-	server     int64 // Server.Started at the last poll.
+	server     int64 // Server.Started at the first poll.
 }
 
 // question is an SQL condition under which a watcher is woken.
@@ -115,18 +119,19 @@ func (p *poller) ask(ctx context.Context, questions []question) (string, error) 
 	for i, q := range questions {
 		tests[i] = q.sql
 	}
+	known := p.side.Started()
 	var server sidepool.Server
 	var answers string
 	query := `select ` + sidepool.ServerColumns + `, array_to_string(array[` + strings.Join(tests, ", ") + `], '')`
 	if err := p.scan(ctx, query, &server.Started, &server.ReadOnly, &answers); err != nil {
 		return "", err
 	}
+	// A pooler keeps a connection open while the server behind it is replaced, and
+	// a server that was replaced may keep its sessions.
 	err := p.side.Saw(server)
-	// A pooler keeps the connection open while the server behind it is replaced.
-	if p.server != 0 && p.server != server.Started {
-		p.wake(everyone)
+	if p.server = cmp.Or(p.server, server.Started); p.server != server.Started || known != 0 && known != server.Started {
+		err = errOtherServer
 	}
-	p.server = server.Started
 	return answers, err
 }
 
