@@ -79,7 +79,14 @@ func TestReadOnlySessionsAreReplaced(t *testing.T) {
 
 			awaitLeft(t, operator, 0)
 			assert.NotEmpty(t, r.log.Errors())
-			await(t, pool, `not current_setting('transaction_read_only')::bool`)
+			testenv.Eventually(t, "the user's pool can write", func() bool {
+				_, err := pool.Exec(t.Context(), `delete from pgmq.q_orders`)
+				// A pooler may keep a read-only session that nobody has met yet.
+				if route != "direct" {
+					err = sidepool.Heal(pool, err)
+				}
+				return err == nil
+			})
 		})
 	}
 }

@@ -75,8 +75,10 @@ func (p *Pool) Saw(s Server) error {
 		p.Failed(ErrReadOnly)
 		return ErrReadOnly
 	}
-	if wasReadOnly || replaced {
-		// The user's sessions may be read-only for good, or still on the old server.
+	// The user's sessions may be read-only for good, or still on the old server.
+	if wasReadOnly {
+		retireAll(p.origin)
+	} else if replaced {
 		p.origin.Reset()
 	}
 	return nil
@@ -132,7 +134,7 @@ func Heal(pool *pgxpool.Pool, err error) error {
 	if pgerr.Code(err) != pgerrcode.ReadOnlySQLTransaction {
 		return err
 	}
-	pool.Reset()
+	retireAll(pool)
 	mu.Lock()
 	side := pools[pool]
 	mu.Unlock()
@@ -140,4 +142,15 @@ func Heal(pool *pgxpool.Pool, err error) error {
 		side.Failed(err)
 	}
 	return err
+}
+
+// retireAll replaces a pool's connections, and the idle ones' sessions in a pooler.
+func retireAll(pool *pgxpool.Pool) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	for _, conn := range pool.AcquireAllIdle(ctx) {
+		retire(ctx, conn.Conn())
+		conn.Release()
+	}
+	pool.Reset()
 }
