@@ -9,7 +9,9 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgmill/pgmill/internal/entries"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
@@ -111,11 +113,7 @@ func (s *Store) Return(ctx context.Context, id string) error { return onKept(ctx
 
 // ReturnAll returns every kept intent that matches f, and says how many there were.
 func (s *Store) ReturnAll(ctx context.Context, f Filter) (int, error) {
-	n, err := s.writeMatching(ctx, returnSQL, f)
-	if n > 0 {
-		s.announce(ctx)
-	}
-	return n, err
+	return s.apply(ctx, entries.Retry, f)
 }
 
 // Discard deletes a kept intent for good. If no kept intent has the id, the
@@ -124,15 +122,23 @@ func (s *Store) Discard(ctx context.Context, id string) error { return onKept(ct
 
 // DiscardAll deletes every kept intent that matches f, and says how many there were.
 func (s *Store) DiscardAll(ctx context.Context, f Filter) (int, error) {
-	return s.writeMatching(ctx, discardSQL, f)
+	return s.apply(ctx, entries.Discard, f)
 }
 
-func (s *Store) writeMatching(ctx context.Context, query string, f Filter) (int, error) {
-	args, err := f.args()
+func (s *Store) apply(ctx context.Context, v entries.Verb, f Filter) (int, error) {
+	if _, err := f.args(); err != nil || cmp.Or(f.State, Kept) != Kept || f.IDs != nil && len(f.IDs) == 0 {
+		return 0, err
+	}
+	chosen := entries.Filter{States: []entries.State{entries.Kept}, Place: f.Topic, Key: f.AggregateID}
+	for _, id := range f.IDs {
+		chosen.Refs = append(chosen.Refs, entries.IntentRef(s.schema, id))
+	}
+	set, err := entries.Open(ctx, s.pool, entries.Scope{Schemas: []schema.Schema{s.schema}, Store: entries.Intents, Bare: true})
 	if err != nil {
 		return 0, err
 	}
-	return s.write(ctx, scanBatch(), query, args...)
+	result, err := set.Apply(ctx, v, chosen, nil)
+	return int(result.Changed), err
 }
 
 func onKept(ctx context.Context, id string, act func(context.Context, Filter) (int, error)) error {

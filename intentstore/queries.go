@@ -101,11 +101,3 @@ const listSQL = `select ` + intentColumns + ` from {{schema}}.intents i where ` 
 const countSQL = `
 	select ` + stateName + `, count(*), extract(epoch from now() - min(i.recorded_at))::float8
 	from {{schema}}.intents i where ` + matchesFilter + ` group by 1`
-
-const returnSQL = `
-	update {{schema}}.intents i
-	set (claimed_at, handed_over_at) = (select stamp, stamp from (select ` + nextStamp + ` as stamp offset 0) s),
-		state = 'retrying', attempts = 0, conflicts = 0, passes = 0, lapsed = null, kept_at = null, due_at = now()
-	where i.kept_at is not null and ` + matchesFilter
-
-const discardSQL = `delete from {{schema}}.intents i where i.kept_at is not null and ` + matchesFilter

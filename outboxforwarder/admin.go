@@ -1,22 +1,24 @@
 package outboxforwarder
 
 import (
+	"cmp"
 	"context"
-	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgmill/pgmill/internal/entries"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/prune"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
-// Admin is the operator's view of an outbox.
+// Admin is the operator's view of an outbox. Package admin can do more, and covers
+// queues and intents too.
 type Admin struct {
 	pool   *pgxpool.Pool
 	schema schema.Schema
@@ -43,12 +45,21 @@ type Stats struct {
 
 // Stats counts the outbox's rows. It reads each one.
 func (a *Admin) Stats(ctx context.Context) (s Stats, err error) {
-	var oldest float64
-	if err := a.pool.QueryRow(ctx, a.schema.SQL(statsSQL)).Scan(&s.Pending, &s.Parked, &oldest); err != nil {
-		return s, fmt.Errorf("outboxforwarder: count rows: %w", err)
+	set, err := a.open(ctx)
+	if err != nil {
+		return s, err
 	}
-	s.OldestDue = time.Duration(oldest * float64(time.Second))
-	return s, nil
+	pending := []entries.State{entries.Ready, entries.Running, entries.Retrying, entries.Scheduled, entries.Blocked}
+	tally, err := set.Sum(ctx, entries.Filter{})
+	s.Pending, s.OldestDue = tally.Of(pending...)
+	s.Parked, _ = tally.Of(entries.Parked)
+	// With several destinations, a row has several entries.
+	if err == nil && slices.ContainsFunc(tally.Buckets, func(b entries.Bucket) bool { return b.Place != tally.Buckets[0].Place }) {
+		if s.Pending, err = set.Rows(ctx, entries.Filter{States: pending}); err == nil && s.Parked > 0 {
+			s.Parked, err = set.Rows(ctx, entries.Filter{States: []entries.State{entries.Parked}})
+		}
+	}
+	return s, err
 }
 
 // State is where a row stands with one destination.
@@ -64,8 +75,7 @@ const (
 // Entry is a row, as one destination sees it.
 type Entry struct {
 	ID int64
-	// Destination is empty for a row that no forwarder has taken up, and for one
-	// that all destinations have.
+	// Destination is empty for a row that has none, and for one that all have got.
 	Destination string
 	State       State
 	// At is when the row was parked or sent, or else written.
@@ -92,25 +102,26 @@ type Filter struct {
 	Limit int
 }
 
-func (f Filter) args(more ...any) []any {
-	orNull := func(t time.Time) *time.Time {
-		if t.IsZero() {
-			return nil
-		}
-		return &t
-	}
-	text := failure.Storable
-	return append([]any{f.IDs, f.AfterID, text(f.MessageID), text(f.Topic), text(f.Destination), text(f.Error), orNull(f.Since), orNull(f.Before)}, more...)
+func (f Filter) in(states ...entries.State) entries.Filter {
+	return entries.InRows(entries.Filter{
+		States: states, MessageID: f.MessageID, Topic: f.Topic, Place: f.Destination, Reason: f.Error,
+		Since: f.Since, Before: f.Before, Limit: f.Limit, WithMessage: true,
+	}, f.IDs, f.AfterID)
+}
+
+func (a *Admin) open(ctx context.Context) (*entries.Set, error) {
+	return entries.Open(ctx, a.pool, entries.Scope{Schemas: []schema.Schema{a.schema}, Store: entries.Outbox, Bare: true})
 }
 
 // Parked lists parked rows, oldest first.
 func (a *Admin) Parked(ctx context.Context, f Filter) ([]Entry, error) {
-	return a.list(ctx, listSQL(parkedEntries), f)
+	return a.list(ctx, f.in(entries.Parked), false)
 }
 
-// Sent lists the delivered rows that Config.Retention keeps, oldest first.
+// Sent lists the delivered rows that Config.Retention keeps, oldest first. It
+// leaves out the copies that [Admin.Resend] made.
 func (a *Admin) Sent(ctx context.Context, f Filter) ([]Entry, error) {
-	return a.list(ctx, listSQL(sentEntries), f)
+	return a.list(ctx, f.in(entries.Done), true)
 }
 
 // Find returns every row of a message, in any state. It reads each row.
@@ -118,66 +129,55 @@ func (a *Admin) Find(ctx context.Context, messageID string) ([]Entry, error) {
 	if messageID == "" {
 		return nil, failure.Config("messageID", "is empty")
 	}
-	return a.list(ctx, listSQL(allEntries), Filter{MessageID: messageID, Limit: math.MaxInt32})
+	return a.list(ctx, Filter{MessageID: messageID, Limit: math.MaxInt32}.in(entries.States()...), false)
 }
 
-func (a *Admin) list(ctx context.Context, query string, f Filter) ([]Entry, error) {
-	if err := failure.Default("Limit", &f.Limit, 100); err != nil {
+func (a *Admin) list(ctx context.Context, f entries.Filter, sentOnly bool) (list []Entry, err error) {
+	set, err := a.open(ctx)
+	if err != nil {
 		return nil, err
 	}
-	rows, _ := a.pool.Query(ctx, a.schema.SQL(query), f.args(f.Limit)...)
-	entries, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (e Entry, err error) {
-		var s stored
-		var created time.Time
-		err = row.Scan(s.fields([]any{&e.ID, &e.Destination, &e.State, &e.At, &e.Attempts, &e.Error, &created})...)
-		e.Topic, e.Message = s.message(e.ID, created)
-		return e, err
-	})
-	if err != nil {
-		return nil, fmt.Errorf("outboxforwarder: list rows: %w", err)
+	if sentOnly {
+		set = set.Originals()
 	}
-	return entries, nil
+	found, err := set.Collect(ctx, f)
+	for _, e := range found {
+		state := cmp.Or(map[entries.State]State{entries.Parked: Parked, entries.Done: Sent}[e.State], Pending)
+		list = append(list, Entry{e.Row, e.Place, state, e.At, e.Topic, e.Attempts, e.Reason, e.Message})
+	}
+	return list, err
 }
 
-// Retry gives parked rows all their attempts again, and returns how many.
-// Forwarders take them up within a second.
+// Retry gives parked rows all their attempts again, and returns how many. A row
+// counts once for each destination.
 func (a *Admin) Retry(ctx context.Context, f Filter) (int64, error) {
-	return a.unpark(ctx, f, `{}`)
+	return a.apply(ctx, entries.Retry, f)
 }
 
 // Discard gives up on parked rows, which frees their keys, and returns how many.
 // Other destinations still get them.
 func (a *Admin) Discard(ctx context.Context, f Filter) (int64, error) {
-	return a.unpark(ctx, f, `{"done": true}`)
+	return a.apply(ctx, entries.Discard, f)
 }
 
-func (a *Admin) unpark(ctx context.Context, f Filter, record string) (int64, error) {
-	var ids []int64
-	err := pgx.BeginTxFunc(ctx, a.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		if err := tx.QueryRow(ctx, a.schema.SQL(lockParkedSQL), f.args()...).Scan(&ids); err != nil || len(ids) == 0 {
-			return err
-		}
-		f.IDs = ids
-		if _, err := tx.Exec(ctx, a.schema.SQL(unparkSQL), f.args(record)...); err != nil {
-			return err
-		}
-		_, err := tx.Exec(ctx, a.schema.SQL(deleteFinishedSQL), ids)
-		return err
-	})
+func (a *Admin) apply(ctx context.Context, v entries.Verb, f Filter) (int64, error) {
+	set, err := a.open(ctx)
 	if err != nil {
-		return 0, fmt.Errorf("outboxforwarder: change parked rows: %w", err)
+		return 0, err
 	}
-	return int64(len(ids)), nil
+	result, err := set.Apply(ctx, v, f.in(entries.Parked), nil)
+	return result.Changed, err
 }
 
-// Resend copies kept rows to the end of the outbox, in order and under the same
-// message ids, for every destination. It returns how many.
+// Resend copies the rows that [Admin.Sent] lists to the end of the outbox, in order
+// and under the same message ids, for every destination. It returns how many.
 func (a *Admin) Resend(ctx context.Context, f Filter) (int64, error) {
-	tag, err := a.pool.Exec(ctx, a.schema.SQL(resendSQL), f.args()...)
+	set, err := a.open(ctx)
 	if err != nil {
-		return 0, fmt.Errorf("outboxforwarder: resend rows: %w", err)
+		return 0, err
 	}
-	return tag.RowsAffected(), nil
+	result, err := set.Resend(ctx, f.in())
+	return result.Changed, err
 }
 
 // PruneSent deletes the kept rows that were delivered longer ago than age, and

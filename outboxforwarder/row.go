@@ -2,12 +2,11 @@ package outboxforwarder
 
 import (
 	"encoding/base64"
-	"fmt"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/google/uuid"
 
+	"github.com/pgmill/pgmill/internal/destinations"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -41,9 +40,6 @@ func store(topic string, msg *message.Message) stored {
 	return s
 }
 
-// derivedIDs is the namespace of the ids of rows inserted by hand without one.
-var derivedIDs = uuid.NewSHA1(uuid.NameSpaceURL, []byte("github.com/pgmill/pgmill/outboxforwarder"))
-
 // message returns a new message each time, since a publisher may keep it or
 // change its metadata. The payload is shared, as it is by Watermill's Copy.
 func (s *stored) message(id int64, created time.Time) (topic string, msg *message.Message) {
@@ -54,7 +50,7 @@ func (s *stored) message(id int64, created time.Time) (topic string, msg *messag
 	}
 	msg = message.NewMessage(md[wire.MessageID], s.payload)
 	if msg.Metadata = md; msg.UUID == "" {
-		msg.UUID = uuid.NewSHA1(derivedIDs, fmt.Appendf(nil, "%d/%d", id, created.UnixMicro())).String()
+		msg.UUID = destinations.DerivedID(id, created)
 	}
 	return topic, msg
 }

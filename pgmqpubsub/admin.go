@@ -9,18 +9,16 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgmill/pgmill/internal/entries"
 	"github.com/pgmill/pgmill/internal/failure"
-	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
-	"github.com/pgmill/pgmill/internal/txctx"
-	"github.com/pgmill/pgmill/internal/wake"
 )
 
-// Admin is the operator's view of a database's queues.
+// Admin is the operator's view of a database's queues. Package admin can do more, and
+// covers the outbox and intents too.
 type Admin struct{ pool *pgxpool.Pool }
 
 // NewAdmin returns the Admin of pool's database.
@@ -56,29 +54,30 @@ type QueueMetrics struct {
 	OldestReady time.Duration
 }
 
-// Metrics counts the messages in the named queues, or in all. It reads each row.
-func (a *Admin) Metrics(ctx context.Context, queues ...string) ([]QueueMetrics, error) {
-	if _, err := a.Installation(ctx); err != nil {
-		return nil, err
-	}
-	side := sidepool.Open(a.pool)
-	defer side.Close()
-	routes, err := pgmq.ReadRoutes(ctx, side)
+// Metrics counts the messages in the named queues, or in all. It reads each row. If
+// some queue cannot be read, it returns the others with the error.
+func (a *Admin) Metrics(ctx context.Context, queues ...string) (all []QueueMetrics, err error) {
+	set, err := a.open(ctx, queues...)
 	if err != nil {
 		return nil, err
 	}
-	bindings := map[string][]string{}
-	for _, b := range routes.Bindings {
-		bindings[b.Queue.String()] = append(bindings[b.Queue.String()], b.Pattern)
-	}
-	var all []QueueMetrics
-	err = a.each(ctx, queues, func(q pgmq.Queue) error {
-		c, err := q.Count(ctx, a.pool)
-		if err == nil {
-			all = append(all, QueueMetrics{q.String(), bindings[q.String()], c.Ready, c.InFlight, c.Retrying, c.Delayed, c.Dead, c.OldestReady})
+	bindings, err := entries.Bindings(ctx, a.pool)
+	for _, q := range set.Queues {
+		if len(queues) > 0 && !slices.Contains(queues, q.String()) {
+			continue
 		}
-		return err
-	})
+		tally, failed := set.Sum(ctx, entries.Filter{Place: q.String()})
+		if err = errors.Join(err, failed); failed != nil {
+			continue
+		}
+		m := QueueMetrics{Queue: q.String(), Bindings: bindings[q.String()]}
+		m.Ready, m.OldestReady = tally.Of(entries.Ready, entries.Blocked, entries.Unrouted)
+		m.InFlight, _ = tally.Of(entries.Running)
+		m.Retrying, _ = tally.Of(entries.Retrying)
+		m.Delayed, _ = tally.Of(entries.Scheduled)
+		m.Dead, _ = tally.Of(entries.Dead)
+		all = append(all, m)
+	}
 	return all, err
 }
 
@@ -132,95 +131,50 @@ type Filter struct {
 	Limit int
 }
 
-func (f Filter) rows() pgmq.Filter {
-	return pgmq.Filter{IDs: f.IDs, AfterID: f.AfterID, MessageID: f.MessageID, Topic: f.Topic, Reason: f.Reason, Before: f.Before}
+var states = map[entries.State]State{
+	entries.Ready: Ready, entries.Blocked: Ready, entries.Running: InFlight, entries.Retrying: Retrying,
+	entries.Scheduled: Delayed, entries.Done: Archived, entries.Dead: DeadLetter, entries.Unrouted: Unrouted,
 }
 
-// DeadLetters lists dead letters, by queue and then oldest first.
-func (a *Admin) DeadLetters(ctx context.Context, f Filter) (entries []Entry, err error) {
-	if err := failure.Default("Limit", &f.Limit, 100); err != nil {
-		return nil, err
-	}
-	err = a.eachIn(ctx, f, func(q pgmq.Queue) error {
-		found, err := a.list(ctx, q, pgmq.Dead, f.rows(), f.Limit-len(entries))
-		entries = append(entries, found...)
-		return err
-	})
-	return entries, err
+// DeadLetters lists dead letters, by queue and then oldest first. If some queue
+// cannot be read, it returns those of the others with the error.
+func (a *Admin) DeadLetters(ctx context.Context, f Filter) ([]Entry, error) {
+	return a.list(ctx, f, entries.Dead)
 }
 
 // ReplayDeadLetters puts dead letters back at the end of their own queue, with
 // the same message id and all their attempts, and returns how many.
-func (a *Admin) ReplayDeadLetters(ctx context.Context, f Filter) (total int64, err error) {
-	err = a.eachIn(ctx, f, func(q pgmq.Queue) error {
-		n, err := q.Replay(ctx, a.pool, f.rows())
-		if total += n; n > 0 {
-			wake.NewHinter(a.pool, q.Table()).Committed(ctx, txctx.ExecOn(a.pool))
-		}
-		return err
-	})
-	return total, err
+func (a *Admin) ReplayDeadLetters(ctx context.Context, f Filter) (int64, error) {
+	return a.apply(ctx, entries.Retry, f, entries.Dead)
 }
 
 // DiscardDeadLetters deletes dead letters for good, and returns how many.
-func (a *Admin) DiscardDeadLetters(ctx context.Context, f Filter) (total int64, err error) {
-	err = a.eachIn(ctx, f, func(q pgmq.Queue) error {
-		n, err := q.Discard(ctx, a.pool, pgmq.Dead, f.rows())
-		total += n
-		return err
-	})
-	return total, err
+func (a *Admin) DiscardDeadLetters(ctx context.Context, f Filter) (int64, error) {
+	return a.apply(ctx, entries.Discard, f, entries.Dead)
 }
 
 // Unrouted lists the messages whose topic no queue was bound to, oldest first.
 func (a *Admin) Unrouted(ctx context.Context, f Filter) ([]Entry, error) {
-	if err := failure.Default("Limit", &f.Limit, 100); err != nil {
-		return nil, err
-	}
-	return orNone(a.list(ctx, pgmq.Unrouted, pgmq.Queued, f.rows(), f.Limit))
+	return a.list(ctx, f, entries.Unrouted)
 }
 
 // Reroute sends unrouted messages to the queues that are bound to their topic
 // by now, in order, and returns how many. The others stay.
 func (a *Admin) Reroute(ctx context.Context, f Filter) (int64, error) {
-	found, err := orNone(pgmq.Unrouted.List(ctx, a.pool, pgmq.Queued, f.rows(), math.MaxInt32))
-	if len(found) == 0 {
-		return 0, err
-	}
-	ids := make([]int64, len(found))
-	for i, row := range found {
-		ids[i] = row.ID
-	}
-	side := sidepool.Open(a.pool)
-	defer side.Close()
-	return pgmq.MoveUnrouted(ctx, side, ids)
+	return a.apply(ctx, entries.Retry, f, entries.Unrouted)
 }
 
 // DiscardUnrouted deletes unrouted messages for good, and returns how many.
 func (a *Admin) DiscardUnrouted(ctx context.Context, f Filter) (int64, error) {
-	return orNone(pgmq.Unrouted.Discard(ctx, a.pool, pgmq.Queued, f.rows()))
-}
-
-// orNone treats a missing unrouted queue as an empty one.
-func orNone[T any](result T, err error) (T, error) {
-	if pgerr.Code(err) == pgerrcode.UndefinedTable {
-		err = nil
-	}
-	return result, err
+	return a.apply(ctx, entries.Discard, f, entries.Unrouted)
 }
 
 // Find returns every copy of a message, in all queues and archives. It reads each row.
-func (a *Admin) Find(ctx context.Context, messageID string) (entries []Entry, err error) {
+func (a *Admin) Find(ctx context.Context, messageID string) ([]Entry, error) {
 	if messageID == "" {
 		return nil, failure.Config("messageID", "is empty")
 	}
-	err = a.each(ctx, nil, func(q pgmq.Queue) error {
-		queued, err := a.list(ctx, q, pgmq.Queued, pgmq.Filter{MessageID: messageID}, math.MaxInt32)
-		archived, archiveErr := a.list(ctx, q, pgmq.Archived, pgmq.Filter{MessageID: messageID}, math.MaxInt32)
-		entries = slices.Concat(entries, archived, queued)
-		return errors.Join(err, archiveErr)
-	})
-	return entries, err
+	return a.list(ctx, Filter{MessageID: messageID, Limit: math.MaxInt32}, entries.States()...)
 }
 
 // PruneArchives deletes acked messages older than age from the archives of the
@@ -229,60 +183,74 @@ func (a *Admin) PruneArchives(ctx context.Context, age time.Duration, queues ...
 	if err := failure.Default("age", &age, 0); err != nil {
 		return 0, err
 	}
+	set, err := a.open(ctx, queues...)
+	if err != nil {
+		return 0, err
+	}
 	side := sidepool.Open(a.pool)
 	defer side.Close()
-	err = a.each(ctx, queues, func(q pgmq.Queue) error {
-		n, err := q.Prune(ctx, side, age)
-		total += n
-		return err
-	})
+	for _, q := range set.Queues {
+		if q.Archive && (len(queues) == 0 || slices.Contains(queues, q.String())) {
+			n, failed := q.Prune(ctx, side, age)
+			if total += n; failed != nil {
+				err = errors.Join(err, fmt.Errorf("pgmqpubsub: queue %q: %w", q, failed))
+			}
+		}
+	}
 	return total, err
 }
 
-func (a *Admin) list(ctx context.Context, q pgmq.Queue, shelf pgmq.Shelf, f pgmq.Filter, limit int) ([]Entry, error) {
-	rows, err := q.List(ctx, a.pool, shelf, f, limit)
-	var entries []Entry
-	for _, r := range rows {
-		e := Entry{q.String(), r.ID, State(r.State), r.At, r.Topic, r.Attempts, r.Reason, r.Message}
-		if q == pgmq.Unrouted && shelf == pgmq.Queued {
-			e.State = Unrouted
-		}
-		entries = append(entries, e)
+func (a *Admin) list(ctx context.Context, f Filter, in ...entries.State) (list []Entry, err error) {
+	set, filter, err := a.choose(ctx, f, in)
+	if err != nil {
+		return nil, err
 	}
-	return entries, err
+	found, err := set.Collect(ctx, filter)
+	for _, e := range found {
+		list = append(list, Entry{e.Place, e.Row, states[e.State], e.At, e.Topic, e.Attempts, e.Reason, e.Message})
+	}
+	return list, err
 }
 
-func (a *Admin) eachIn(ctx context.Context, f Filter, visit func(pgmq.Queue) error) error {
-	if f.Queue != "" {
-		return a.each(ctx, []string{f.Queue}, visit)
+func (a *Admin) apply(ctx context.Context, v entries.Verb, f Filter, in ...entries.State) (int64, error) {
+	f.Limit = 0
+	set, filter, err := a.choose(ctx, f, in)
+	if err != nil {
+		return 0, err
 	}
-	if len(f.IDs) > 0 || f.AfterID != 0 {
-		return failure.Config("Queue", "must be set with IDs or AfterID, since each queue counts its own")
-	}
-	return a.each(ctx, nil, visit)
+	result, err := set.Apply(ctx, v, filter, nil)
+	return result.Changed, err
 }
 
-// each visits the named queues, or all. Names are looked up, never trusted.
-func (a *Admin) each(ctx context.Context, names []string, visit func(pgmq.Queue) error) error {
-	queues, err := pgmq.Queues(ctx, a.pool)
-	if pgerr.Code(err) == pgerrcode.UndefinedTable {
+func (a *Admin) choose(ctx context.Context, f Filter, in []entries.State) (*entries.Set, entries.Filter, error) {
+	var named []string
+	switch {
+	case in[0] == entries.Unrouted:
+		f.Queue = ""
+	case f.Queue != "":
+		named = []string{f.Queue}
+	case len(f.IDs) > 0 || f.AfterID != 0:
+		return nil, entries.Filter{}, failure.Config("Queue", "must be set with IDs or AfterID, since each queue counts its own")
+	}
+	set, err := a.open(ctx, named...)
+	return set, entries.InRows(entries.Filter{
+		States: in, Place: f.Queue, MessageID: f.MessageID, Topic: f.Topic, Reason: f.Reason, Before: f.Before, Limit: f.Limit, WithMessage: true,
+	}, f.IDs, f.AfterID), err
+}
+
+// open finds the database's queues, among which the named ones must be.
+func (a *Admin) open(ctx context.Context, names ...string) (*entries.Set, error) {
+	set, err := entries.Open(ctx, a.pool, entries.Scope{PGMQ: true})
+	if err == nil {
+		err = errors.Join(set.Errors()...)
+	}
+	if err == nil && len(set.Queues) == 0 {
 		_, err = a.Installation(ctx)
 	}
-	if err != nil {
-		return err
-	}
 	for _, name := range names {
-		if !slices.ContainsFunc(queues, func(q pgmq.Queue) bool { return q.String() == name }) {
-			return fmt.Errorf("%w: %.80q", ErrQueueMissing, name)
+		if err == nil && !slices.ContainsFunc(set.Queues, func(q entries.PGMQQueue) bool { return q.String() == name }) {
+			err = fmt.Errorf("%w: %.80q", ErrQueueMissing, name)
 		}
 	}
-	for _, q := range queues {
-		if q == pgmq.Record || len(names) > 0 && !slices.Contains(names, q.String()) {
-			continue
-		}
-		if err := visit(q); err != nil {
-			return fmt.Errorf("pgmqpubsub: queue %q: %w", q, err)
-		}
-	}
-	return nil
+	return set, err
 }

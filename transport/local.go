@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgmill/pgmill/internal/entries"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/memo"
 	"github.com/pgmill/pgmill/internal/pgerr"
@@ -17,7 +18,6 @@ import (
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/internal/txctx"
 	"github.com/pgmill/pgmill/internal/wire"
-	"github.com/pgmill/pgmill/transport/internal/aside"
 )
 
 // local writes straight into the service's own queue. The forwarder hands rows
@@ -37,7 +37,7 @@ func openLocal(ctx context.Context, s site) (carrier, error) {
 }
 
 func (l *local) Publisher() message.Publisher { return l }
-func (l *local) Unrouted() Shelf              { return aside.Unavailable{} }
+func (l *local) Unrouted() Shelf              { return l.plainShelf(entries.Unrouted) }
 func (l *local) Pool() *pgxpool.Pool          { return l.pool }
 func (l *local) Address() string              { return "local:" + l.schema.String() + "." + l.config.queueName() }
 func (l *local) Close() error                 { return nil }

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -15,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/consumer"
+	"github.com/pgmill/pgmill/internal/entries"
 	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
@@ -130,79 +129,6 @@ func (r *pgmqCarrier) serveWith(
 	}, nil
 }
 
-func (r *pgmqCarrier) DeadLetters() Shelf {
-	a := pgmqpubsub.NewAdmin(r.pool)
-	return pgmqShelf{
-		admin: a, queue: r.subscriber.Queue, filter: pgmqpubsub.Filter{Queue: r.subscriber.Queue},
-		count: func(m pgmqpubsub.QueueMetrics) int64 { return m.Dead },
-		list:  a.DeadLetters, resend: a.ReplayDeadLetters, discard: a.DiscardDeadLetters,
-	}
-}
-
 func (r *pgmqCarrier) Unrouted() Shelf {
-	a := pgmqpubsub.NewAdmin(r.pool)
-	return pgmqShelf{
-		admin: a, queue: pgmq.Unrouted.String(),
-		count: func(m pgmqpubsub.QueueMetrics) int64 { return m.Ready + m.Delayed },
-		list:  a.Unrouted, resend: a.Reroute, discard: a.DiscardUnrouted,
-	}
-}
-
-// pgmqShelf refers to entries by pgmq's msg_id.
-type pgmqShelf struct {
-	admin           *pgmqpubsub.Admin
-	queue           string
-	filter          pgmqpubsub.Filter
-	count           func(pgmqpubsub.QueueMetrics) int64
-	list            func(context.Context, pgmqpubsub.Filter) ([]pgmqpubsub.Entry, error)
-	resend, discard func(context.Context, pgmqpubsub.Filter) (int64, error)
-}
-
-// unlessMissing makes a queue that was never created an empty one.
-func unlessMissing(err error) error {
-	if err == nil || errors.Is(err, pgmqpubsub.ErrQueueMissing) {
-		return nil
-	}
-	return fmt.Errorf("transport: %w", err)
-}
-
-func (s pgmqShelf) Count(ctx context.Context) (int, error) {
-	metrics, err := s.admin.Metrics(ctx, s.queue)
-	if len(metrics) == 0 {
-		return 0, unlessMissing(err)
-	}
-	return int(s.count(metrics[0])), nil
-}
-
-func (s pgmqShelf) List(ctx context.Context, limit int) ([]Entry, error) {
-	if s.filter.Limit = limit; limit <= 0 {
-		return nil, nil
-	}
-	found, err := s.list(ctx, s.filter)
-	entries := make([]Entry, len(found))
-	for i, e := range found {
-		entries[i] = Entry{
-			Ref: strconv.FormatInt(e.ID, 10), MessageID: e.Message.UUID, Topic: e.Topic, Reason: e.Reason,
-			Attempts: e.Attempts, At: e.At, Metadata: e.Message.Metadata, Payload: e.Message.Payload,
-		}
-	}
-	return entries, unlessMissing(err)
-}
-
-func (s pgmqShelf) Resend(ctx context.Context, chosen Selection) (int, error) {
-	return s.change(ctx, chosen, s.resend)
-}
-
-func (s pgmqShelf) Discard(ctx context.Context, chosen Selection) (int, error) {
-	return s.change(ctx, chosen, s.discard)
-}
-
-func (s pgmqShelf) change(ctx context.Context, chosen Selection, apply func(context.Context, pgmqpubsub.Filter) (int64, error)) (int, error) {
-	ids, some, err := chosen.Numbers()
-	if !some {
-		return 0, err
-	}
-	s.filter.IDs = ids
-	n, err := apply(ctx, s.filter)
-	return int(n), unlessMissing(err)
+	return pgmqShelf(r.pool, pgmq.Unrouted.String(), entries.Unrouted)
 }

@@ -25,10 +25,10 @@ type Row struct {
 }
 
 // NewRow accepts any message. One whose delay cannot be read is due at once,
-// since whoever could correct it is long gone.
-func NewRow(topic string, msg *message.Message) Row {
+// since whoever could correct it is long gone. own is as for wire.AppendHeaders.
+func NewRow(topic string, msg *message.Message, own ...string) Row {
 	id := wire.ID(msg)
-	r := Row{topic: failure.Storable(topic), headers: string(wire.AppendHeaders(nil, id, wire.Outgoing(msg, id))), payload: msg.Payload}
+	r := Row{topic: failure.Storable(topic), headers: string(wire.AppendHeaders(nil, id, wire.Outgoing(msg, id), own...)), payload: msg.Payload}
 	if r.payload == nil {
 		r.payload = []byte{}
 	}
