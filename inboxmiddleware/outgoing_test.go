@@ -130,11 +130,11 @@ func TestTheForwarderParksOnlyWhatTheReceiverRefuses(t *testing.T) {
 }
 
 // onQueue returns a fixture whose database has a message in the queue "in".
-func onQueue(t *testing.T, msg *message.Message) *fixture {
+func onQueue(t *testing.T, msgs ...*message.Message) *fixture {
 	f := newFixtureAt(t, testenv.URL(t), inboxmiddleware.Config{})
 	pub, err := pgmqpubsub.NewPublisher(f.pool, pgmqpubsub.PublisherConfig{}, nil)
 	require.NoError(t, err)
-	require.NoError(t, errors.Join(pub.Publish("in", msg), pub.Close()))
+	require.NoError(t, errors.Join(pub.Publish("in", msgs...), pub.Close()))
 	return f
 }
 
@@ -177,7 +177,8 @@ func TestAKillBetweenCommitAndAckLeavesOneRowAndOneEvent(t *testing.T) {
 
 func init() { testenv.RegisterChild("service", service) }
 
-// service consumes the queue "in". Told to hang, it does so before the ack.
+// service consumes the queue "in". Told to hang, it does so before the ack, and
+// told to stall, inside the transaction.
 func service(args []string) error {
 	pool, err := pgxpool.New(context.Background(), args[0])
 	check(err)
@@ -185,7 +186,7 @@ func service(args []string) error {
 	check(err)
 	inbox, err := inboxmiddleware.NewInbox(pool, inboxmiddleware.Config{Outbox: outbox}, nil)
 	check(err)
-	sub, err := pgmqpubsub.NewSubscriber(pool, pgmqpubsub.SubscriberConfig{Lease: 2 * time.Second}, nil)
+	sub, err := pgmqpubsub.NewSubscriber(pool, pgmqpubsub.SubscriberConfig{Lease: 2 * time.Second, Concurrency: 4}, nil)
 	check(err)
 	router, err := message.NewRouter(message.RouterConfig{}, watermill.NopLogger{})
 	check(err)
@@ -203,9 +204,29 @@ func service(args []string) error {
 		}
 	}
 	router.AddHandler("book", "in", sub, "out", outbox, func(msg *message.Message) ([]*message.Message, error) {
-		return []*message.Message{newMessage("booked")}, writeID(msg)
+		err := writeID(msg)
+		if args[1] == "stall" {
+			fmt.Println("stalled")
+			select {}
+		}
+		return []*message.Message{newMessage("booked")}, err
 	}).AddMiddleware(report, inbox.Middleware("test"))
 	return router.Run(context.Background())
+}
+
+func TestTheMessagesOfAStoppedProcessAreAppliedByAnother(t *testing.T) {
+	t.Parallel()
+	ids := []string{"a", "b", "c", "d", "e", "f", "g", "h"}
+	f := onQueue(t, messagesWith(ids...)...)
+	frozen := testenv.StartChild(t, "service", f.url, "stall")
+	for range 4 {
+		frozen.WaitLine("stalled")
+	}
+	frozen.Pause()
+
+	testenv.StartChild(t, "service", f.url, "ack")
+	testenv.Eventually(t, "every ack", func() bool { return scalar[int](f, `select count(*) from pgmq.q_in`) == 0 })
+	assert.ElementsMatch(t, ids, f.effects())
 }
 
 // roundTrips counts what is sent under a context that has it as a value.

@@ -27,7 +27,7 @@ func (t *Tx) acquireSQL(ctx context.Context) (err error) {
 	if !db.ownConnections.Load() && db.pool.Stat().AcquiredConns() == 0 {
 		db.ownConnections.Store(true)
 	}
-	err = t.sqlConn.Raw(func(driverConn any) error {
+	_ = t.sqlConn.Raw(func(driverConn any) error {
 		if c, ok := driverConn.(interface{ Conn() *pgx.Conn }); ok {
 			t.conn = c.Conn()
 		}
