@@ -36,6 +36,7 @@ func TestParallelTestsShareNeitherMessagesNorTablesAndLeaveNothing(t *testing.T)
 			t.Run(strconv.Itoa(i), func(t *testing.T) {
 				t.Parallel()
 				pool, ctx := pgmilltest.Pool(t, url), t.Context()
+				defer pool.Close()
 				_, err := pool.Exec(ctx, `create table accounts (id text)`)
 				require.NoError(t, err)
 				h := pgmilltest.New(t, pool, contracts, transport.Config{Service: "billing", Transport: transport.AMQP})

@@ -9,6 +9,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
 const cleanupTimeout = time.Minute
@@ -36,11 +38,14 @@ func Pool(t testing.TB, url string) *pgxpool.Pool {
 
 func newSchemaName() string { return "pgmilltest_" + strings.ToLower(rand.Text()[:12]) }
 
+// dropAfter has its own connection, since a test that defers Close has closed the pool by then.
 func dropAfter(t testing.TB, pool *pgxpool.Pool, schema string) {
+	side := sidepool.Open(pool)
 	t.Cleanup(func() {
+		defer side.Close()
 		ctx, cancel := context.WithTimeout(context.Background(), cleanupTimeout)
 		defer cancel()
-		if _, err := pool.Exec(ctx, `drop schema if exists `+schema+` cascade`); err != nil {
+		if _, err := side.Exec(ctx, `drop schema if exists `+schema+` cascade`); err != nil {
 			t.Errorf("pgmilltest: drop schema %s: %v", schema, err)
 		}
 	})

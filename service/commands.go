@@ -143,6 +143,8 @@ func (s *Service) address(topic string, msg *message.Message) {
 	s.mu.Lock()
 	p, handled := s.registry.commands[topic]
 	s.mu.Unlock()
+	// A handler that copies its command's metadata must not pass this on.
+	delete(msg.Metadata, intents.ServiceHeader)
 	if handled && s.config.Intents.Service != "" {
 		msg.Metadata[intents.ServiceHeader] = s.config.Intents.Service
 	}

@@ -20,10 +20,10 @@ type Option func(*options) error
 type options struct {
 	schema     string
 	logger     watermill.LoggerAdapter
+	routerLogs watermill.LoggerAdapter
 	db         *sql.DB
 	session    Session
 	noMigrate  bool
-	routerLogs watermill.LoggerAdapter
 }
 
 // WithSchema gives the service's tables a schema of their own, in place of
@@ -97,18 +97,16 @@ func fillZeros(section, from reflect.Value) {
 	}
 }
 
-// placeSchemas gives each plugin the service's schema unless it names its own,
-// and returns all the schemas that the service uses.
-func (o *options) placeSchemas(c *transport.Config) []string {
-	c.Outbox.Schema = cmp.Or(c.Outbox.Schema, c.Forwarder.Schema)
-	home := cmp.Or(o.schema, pgmill.DefaultSchema)
-	var used []string
-	for _, name := range []*string{&c.Outbox.Schema, &c.Inbox.Schema, &c.Intents.Schema} {
-		*name = cmp.Or(*name, home)
-		used = append(used, *name)
-	}
+// fillSchemas gives a schema to each plugin that names none.
+func fillSchemas(c *transport.Config, name string) {
+	c.Outbox.Schema = cmp.Or(c.Outbox.Schema, c.Forwarder.Schema, name)
 	c.Consumer.Schema = cmp.Or(c.Consumer.Schema, c.Outbox.Schema)
-	if used = append(used, c.Consumer.Schema); c.Transport == transport.SQL {
+	c.Inbox.Schema, c.Intents.Schema = cmp.Or(c.Inbox.Schema, name), cmp.Or(c.Intents.Schema, name)
+}
+
+func schemasOf(c *transport.Config) []string {
+	used := []string{c.Outbox.Schema, c.Consumer.Schema, c.Inbox.Schema, c.Intents.Schema}
+	if c.Transport == transport.SQL {
 		used = append(used, cmp.Or(c.SQL.Schema, pgmill.DefaultSchema))
 	}
 	slices.Sort(used)

@@ -15,7 +15,7 @@ import (
 )
 
 // lastForward bounds the forwarding of what was published during a shutdown.
-const lastForward = 2 * time.Second
+const lastForward = 3 * time.Second
 
 var errStopped = fmt.Errorf("%w: the service has been told to stop", failure.ErrClosed)
 
@@ -153,7 +153,8 @@ func adding(m message.HandlerMiddleware) message.RouterPlugin {
 func (s *Service) Running() <-chan struct{} { return s.running }
 
 // Close stops the service as the end of Run's context does, and waits for it.
-// Only a program that never calls Run needs it. It leaves the pool open, and
+// Only a program that never calls Run needs it: what that publishes is forwarded
+// by a running replica of the same service. It leaves the pool open, and
 // may be called more than once.
 func (s *Service) Close() error {
 	s.mu.Lock()

@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"reflect"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/jackc/pgx/v5"
 
-	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/envelopemarshal"
 	"github.com/pgmill/pgmill/intentstore"
 	"github.com/pgmill/pgmill/internal/failure"
@@ -27,7 +24,8 @@ type outgoing struct {
 	*message.Message
 	keyHeader string
 	// named says that the caller chose the id.
-	named bool
+	named   bool
+	awaited bool
 }
 
 // At delays the message until a time. One in the past means now.
@@ -73,6 +71,7 @@ func Key(key string) SendOption {
 // Awaited keeps a command's result for [Await].
 func Awaited() SendOption {
 	return func(o *outgoing) error {
+		o.awaited = true
 		intentstore.WantResult(o.Message)
 		return nil
 	}
@@ -85,7 +84,7 @@ func (s *Service) marshal(ctx context.Context, value any, keyHeader string, opts
 	}
 	msg.SetContext(ctx)
 	s.session.save(ctx, msg.Metadata)
-	o := &outgoing{Message: msg, keyHeader: cmp.Or(keyHeader, s.config.Consumer.KeyHeader, wire.AggregateID)}
+	o := &outgoing{Message: msg, keyHeader: cmp.Or(keyHeader, s.config.PGMQ.Subscriber.KeyHeader, s.config.Consumer.KeyHeader, wire.AggregateID)}
 	o.named = reflect.PointerTo(reflect.Indirect(reflect.ValueOf(value)).Type()).Implements(identified)
 	for _, apply := range opts {
 		if apply == nil {
@@ -107,50 +106,11 @@ func (s *Service) Publish(ctx context.Context, event any, opts ...SendOption) er
 	if err != nil {
 		return err
 	}
-	return s.publishInTx(s.events, msg.Metadata[wire.Name], msg.Message)
-}
-
-// publishInTx gives the messages a transaction if they have none.
-func (s *Service) publishInTx(to message.Publisher, topic string, msgs ...*message.Message) error {
-	return s.inTx(msgs[0].Context(), func(ctx context.Context) error {
-		for _, msg := range msgs {
-			if txctx.From(msg.Context()) == nil {
-				msg.SetContext(txctx.With(msg.Context(), txctx.From(ctx)))
-			}
-		}
-		return to.Publish(topic, msgs...)
-	})
-}
-
-func (s *Service) inTx(ctx context.Context, write func(context.Context) error) error {
-	if txctx.From(ctx) != nil || s.transport == nil {
-		return write(ctx)
+	if msg.awaited {
+		return failure.Config("Awaited", "an event has no result; it is an option of Send")
 	}
-	return pgmill.InTx(ctx, s.pool, func(ctx context.Context, _ pgx.Tx) error { return write(ctx) })
+	return s.publish(msg.Metadata[wire.Name], msg.Message)
 }
-
-// Outbox returns the publisher behind [Service.Publish], for plain messages and
-// a cqrs.EventBus. It too carries the session, and makes a transaction if needed.
-func (s *Service) Outbox() message.Publisher { return outbox{s} }
-
-type outbox struct{ service *Service }
-
-func (o outbox) Publish(topic string, msgs ...*message.Message) error {
-	if len(msgs) == 0 {
-		return nil
-	}
-	if _, _, err := txctx.OfMessages(msgs); err != nil {
-		return err
-	}
-	copies := make([]*message.Message, len(msgs))
-	for i, msg := range msgs {
-		copies[i] = msg.CopyWithContext()
-		o.service.session.save(msg.Context(), copies[i].Metadata)
-	}
-	return o.service.publishInTx(o.service.events, topic, copies...)
-}
-
-func (outbox) Close() error { return nil }
 
 // Send records a command, in ctx's transaction or in one of its own. If this
 // service has its handler, the command is for this service. Otherwise it waits
@@ -173,13 +133,7 @@ func (s *Service) send(ctx context.Context, command any, opts []SendOption) (id 
 		msg.UUID = s.own(msg.UUID)
 		msg.Metadata[wire.MessageID] = msg.UUID
 	}
-	topic := msg.Metadata[wire.Name]
-	s.address(topic, msg)
-	// The runner commits concurrent commands together. A request that outlasts it can still send.
-	if err = s.commands.Publish(topic, msg); errors.Is(err, failure.ErrClosed) {
-		err = s.publishInTx(s.commands, topic, msg)
-	}
-	return msg.UUID, err
+	return msg.UUID, s.dispatch(msg.Metadata[wire.Name], msg)
 }
 
 // Cancel withdraws the command with this id, in ctx's transaction or in one of its

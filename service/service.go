@@ -79,10 +79,13 @@ func New(ctx context.Context, pool *pgxpool.Pool, contracts *envelopemarshal.Mar
 		}
 		return err
 	})
+	if s.schema != "" {
+		fillSchemas(&s.config, s.schema)
+	}
 	if s.test != nil {
 		s.test.Registered = s.registered
 		s.events, s.commands = s.test.Events, s.test.Commands
-	} else if s.config, err = withVariables(config); err != nil {
+	} else if s.config, err = withVariables(s.config); err != nil {
 		return nil, err
 	}
 	if err := s.config.Validate(); err != nil {
@@ -103,8 +106,8 @@ func (s *Service) open(ctx context.Context) (err error) {
 		return failure.Config("pool", "is nil")
 	}
 	c := &s.config
-	if schemas := s.placeSchemas(c); !s.noMigrate {
-		if err := pgmill.Migrate(ctx, s.pool, schemas...); err != nil {
+	if fillSchemas(c, pgmill.DefaultSchema); !s.noMigrate {
+		if err := pgmill.Migrate(ctx, s.pool, schemasOf(c)...); err != nil {
 			return err
 		}
 	}
@@ -138,7 +141,7 @@ func (s *Service) open(ctx context.Context) (err error) {
 	s.closers = append(s.closers, s.inbox.Close)
 
 	c.Intents.Service, c.Intents.Outbox = cmp.Or(c.Intents.Service, c.Service), cmp.Or(c.Intents.Outbox, s.Outbox())
-	c.Intents.DB, c.Intents.KeyHeader = cmp.Or(c.Intents.DB, s.db), cmp.Or(c.Intents.KeyHeader, c.Consumer.KeyHeader)
+	c.Intents.DB, c.Intents.KeyHeader = cmp.Or(c.Intents.DB, s.db), cmp.Or(c.Intents.KeyHeader, c.PGMQ.Subscriber.KeyHeader, c.Consumer.KeyHeader)
 	if s.runner, err = intentstore.NewRunner(s.pool, c.Intents, s.logger); err != nil {
 		return err
 	}
@@ -147,8 +150,10 @@ func (s *Service) open(ctx context.Context) (err error) {
 }
 
 func (s *Service) makeRouter() (err error) {
-	// The consumer and the runner end their handlers, and the router must outwait both.
-	patience := max(s.config.Consumer.CloseTimeout, s.config.PGMQ.Subscriber.CloseTimeout, s.config.Intents.CloseTimeout) + time.Minute
+	// The consumer and the runner end their handlers, and the router must outwait
+	// both. The runner has the longer default.
+	c := &s.config
+	patience := max(c.Consumer.CloseTimeout, c.PGMQ.Subscriber.CloseTimeout, cmp.Or(c.Intents.CloseTimeout, 30*time.Second)) + 15*time.Second
 	if s.router, err = message.NewRouter(message.RouterConfig{CloseTimeout: patience}, s.routerLogs); err != nil {
 		return err
 	}
@@ -166,7 +171,9 @@ func (s *Service) Router() *message.Router { return s.router }
 // Transport returns the transport, whose Subscriber feeds plain handlers.
 func (s *Service) Transport() *transport.Transport { return s.transport }
 
-// Runner returns the runner of the service's commands, for plain handlers and cqrs.
+// Runner returns the runner of the service's commands, to subscribe plain handlers
+// and a cqrs.CommandProcessor to. Session.Begin runs under its Middleware, but not
+// inside its Handler.
 func (s *Service) Runner() *intentstore.Runner { return s.runner }
 
 // Broadcasts returns the Pub/Sub that reaches the service's running replicas.

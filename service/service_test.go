@@ -124,6 +124,7 @@ func TestMisuseFailsAtTheCall(t *testing.T) {
 	require.NoError(t, pgmill.InTx(ctx, pool, func(ctx context.Context, _ pgx.Tx) error {
 		assert.ErrorIs(t, svc.Publish(ctx, "text"), envelopemarshal.ErrUnknownContract)
 		assert.ErrorIs(t, svc.Send(ctx, nil), envelopemarshal.ErrUnknownContract)
+		assert.ErrorIs(t, svc.Publish(ctx, SignedUp{}, service.Awaited()), pgmill.ErrConfig)
 		assert.Error(t, svc.Publish(ctx, (*SignedUp)(nil)))
 		assert.ErrorIs(t, svc.Send(ctx, Charge{}, service.ID("")), pgmill.ErrConfig)
 		assert.ErrorIs(t, svc.Send(ctx, Charge{}, service.ID("\x00")), pgmill.ErrConfig)
@@ -138,7 +139,11 @@ func TestVariablesFillWhatCodeLeavesOpen(t *testing.T) {
 	pool := testenv.Connect(t, testenv.BareURL(t))
 	assert.Equal(t, transport.Local, open(t, pool, transport.Config{Service: "billing"}).Transport().Name())
 	assert.Equal(t, []string{"0"}, column(t, pool, `select count(*)::text from elsewhere.outbox`))
-	assert.Equal(t, transport.SQL, open(t, pool, transport.Config{Service: "billing", Transport: transport.SQL}).Transport().Name())
+
+	svc := open(t, pool, transport.Config{Service: "billing", Transport: transport.SQL}, service.WithSchema("own"))
+	assert.Equal(t, transport.SQL, svc.Transport().Name())
+	require.NoError(t, svc.Publish(t.Context(), SignedUp{}))
+	assert.Len(t, column(t, pool, `select topic from own.outbox`), 1)
 }
 
 func TestStoppingLetsHandlersFinishAndForwardsWhatTheyPublish(t *testing.T) {
@@ -167,6 +172,35 @@ func TestStoppingLetsHandlersFinishAndForwardsWhatTheyPublish(t *testing.T) {
 
 	require.NoError(t, errors.Join(svc.Publish(ctx, SignedUp{}), svc.Send(ctx, Charge{}), svc.Cancel(ctx, "none")), "a request outlasts the service")
 	assert.Len(t, column(t, pool, `select topic from pgmill.outbox union all select topic from pgmill.intents`), 2)
+}
+
+func TestStoppingStartsNoHandlerThatWaitsForAConnection(t *testing.T) {
+	t.Parallel()
+	pool, ctx := database(t, func(c *pgxpool.Config) { c.MaxConns = 2 }), t.Context()
+	svc := open(t, pool, named("billing"))
+	var offered, answered, started notes
+	svc.Router().AddMiddleware(func(next message.HandlerFunc) message.HandlerFunc {
+		return func(msg *message.Message) ([]*message.Message, error) {
+			offered.add(msg.UUID)
+			defer answered.add(msg.UUID)
+			return next(msg)
+		}
+	})
+	finish := make(chan struct{})
+	service.On(svc, "slow", func(context.Context, *SignedUp) error { started.add("event"); <-finish; return nil })
+	service.Handle(svc, func(context.Context, *Charge) error { started.add("command"); return nil }, service.Attempts(1))
+	stop := run(t, svc)
+	require.NoError(t, svc.Publish(ctx, SignedUp{}))
+	started.await(t, 1)
+	require.NoError(t, svc.Send(ctx, Charge{}))
+	offered.await(t, 2)
+
+	go func() { _ = stop() }()
+	answered.await(t, 1)
+	close(finish)
+	require.NoError(t, stop())
+	assert.Equal(t, []string{"event"}, started.await(t, 1))
+	assert.Equal(t, []string{"billing.charge"}, column(t, pool, `select topic from pgmill.intents where kept_at is null`))
 }
 
 func TestHealthIs200OnlyWhileTheServiceCanWork(t *testing.T) {
@@ -271,16 +305,19 @@ func TestMiddlewarePlainHandlersAndCQRSPlugIn(t *testing.T) {
 		},
 	})
 	require.NoError(t, err)
+	commands, err := cqrs.NewCommandBusWithConfig(svc.Commands(), cqrs.CommandBusConfig{Marshaler: contracts, GeneratePublishTopic: contracts.CommandBusTopic})
+	require.NoError(t, err)
 	require.NoError(t, processor.AddHandlers(cqrs.NewEventHandler("cqrs", func(ctx context.Context, _ *TrialEnded) error {
-		return sessionEffect(ctx, "cqrs")
+		return errors.Join(sessionEffect(ctx, "cqrs"), commands.Send(ctx, Charge{}))
 	})))
+	service.Handle(svc, func(ctx context.Context, _ *Charge) error { return sessionEffect(ctx, "command") })
 	bus, err := cqrs.NewEventBusWithConfig(svc.Outbox(), cqrs.EventBusConfig{Marshaler: contracts, GeneratePublishTopic: contracts.EventBusTopic})
 	require.NoError(t, err)
 	run(t, svc)
 
 	require.NoError(t, bus.Publish(withTenant(t.Context(), "acme"), SignedUp{}))
-	assert.Equal(t, []string{"plain acme acme", "cqrs acme acme"}, effects(t, pool, 2))
-	assert.EqualValues(t, 2, outside.Load())
+	assert.Equal(t, []string{"plain acme acme", "cqrs acme acme", "command acme acme"}, effects(t, pool, 3))
+	assert.EqualValues(t, 3, outside.Load())
 }
 
 func TestHandlersOnDatabaseSQL(t *testing.T) {

@@ -146,6 +146,9 @@ type batchFunc = func([]*message.Message) []error
 
 // apart gives apply the messages of one session at a time.
 func (s Session) apart(apply batchFunc) batchFunc {
+	if s.Restore == nil && s.Begin == nil {
+		return apply
+	}
 	return func(msgs []*message.Message) []error {
 		results := make([]error, len(msgs))
 		held := map[int64]bool{} // The keys of which a message has failed.

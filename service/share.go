@@ -2,6 +2,7 @@ package service
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/intents"
+	"github.com/pgmill/pgmill/internal/txctx"
 )
 
 // share keeps handlers from taking all of a pool. The consumer's and the runner's
@@ -22,6 +24,7 @@ import (
 // that, so that slow ones of one kind leave room for the other. A kind whose
 // concurrency the user has set is left alone.
 type share struct {
+	life   context.Context
 	pool   *pgxpool.Pool
 	slots  *slots
 	size   int
@@ -53,7 +56,7 @@ func (s *Service) newShare() *share {
 		connections = s.db.Stats().MaxOpenConnections
 	}
 	sh := &share{
-		pool: s.pool, size: threeQuarters(connections), heavyTopics: c.Intents.HeavyTopics,
+		life: s.life, pool: s.pool, size: threeQuarters(connections), heavyTopics: c.Intents.HeavyTopics,
 		limitEvents: c.Consumer.Concurrency == 0 && c.PGMQ.Subscriber.Concurrency == 0, limitCommands: c.Intents.Concurrency == 0,
 	}
 	if sh.limitEvents {
@@ -89,13 +92,15 @@ func (sh *share) divide(commands map[string]policy) {
 }
 
 // holding runs a handler while it holds a slot of each semaphore that is not nil.
-func holding(ctx context.Context, run func(), semaphores ...*semaphore.Weighted) error {
+func (sh *share) holding(ctx context.Context, run func(), semaphores ...*semaphore.Weighted) error {
 	for _, held := range semaphores {
 		if held == nil {
 			continue
 		}
-		if err := held.Acquire(ctx, 1); err != nil {
-			return failure.Unhandled(err)
+		if !held.TryAcquire(1) {
+			if err := sh.wait(ctx, held); err != nil {
+				return failure.Unhandled(fmt.Errorf("wait for a connection: %w", err))
+			}
 		}
 		defer held.Release(1)
 	}
@@ -103,30 +108,41 @@ func holding(ctx context.Context, run func(), semaphores ...*semaphore.Weighted)
 	return nil
 }
 
+// wait gives up when the service stops, since a handler that started then could be cut short.
+func (sh *share) wait(ctx context.Context, slots *semaphore.Weighted) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(sh.life, cancel)()
+	return slots.Acquire(ctx, 1)
+}
+
 func (sh *share) event(ctx context.Context, run func()) error {
 	if !sh.limitEvents {
-		return holding(ctx, run)
+		return sh.holding(ctx, run)
 	}
-	return holding(ctx, run, sh.events, sh.slots.Weighted)
+	return sh.holding(ctx, run, sh.events, sh.slots.Weighted)
 }
 
 func (sh *share) command(ctx context.Context, run func()) error {
 	topic := message.SubscribeTopicFromCtx(ctx)
 	switch p := sh.policies[topic]; {
 	case !sh.limitCommands || p.heavy || slices.Contains(sh.heavyTopics, topic):
-		return holding(ctx, run)
+		return sh.holding(ctx, run)
 	case p.Rate > 0:
 		// Commands that waited here could then start closer together than their rate allows.
 		if sh.slots.TryAcquire(1) {
 			defer sh.slots.Release(1)
 		}
-		return holding(ctx, run)
+		return sh.holding(ctx, run)
 	}
-	return holding(ctx, run, sh.slots.Weighted)
+	return sh.holding(ctx, run, sh.slots.Weighted)
 }
 
 func (sh *share) middleware(next message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) (produced []*message.Message, err error) {
+		if txctx.From(msg.Context()) != nil {
+			return next(msg) // It has its connection already.
+		}
 		admit := sh.event
 		if intents.IsCommand(msg) {
 			admit = sh.command
