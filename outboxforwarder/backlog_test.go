@@ -111,4 +111,5 @@ func TestADistantMessageIsForwardedOnceItsDelayIsShortenedByHand(t *testing.T) {
 	b.await(t, 1)
 	o.exec(`update pgmill.outbox set due_at = now() where id = 1`)
 	assert.Equal(t, []string{"now", "distant"}, idsOf(b.await(t, 2)))
+	assert.NotContains(t, b.messages()[1].Metadata, delay.DelayedUntilKey, "the destination must not wait for the old time")
 }

@@ -57,11 +57,11 @@ func (c *claim) age() time.Duration {
 
 // outgoing returns the message to send. A wait that was served in the outbox is
 // taken off, or a destination that knows of delays would serve it again. So is a
-// time that only Postgres can read.
+// time that only Postgres can read, or that an operator has brought forward.
 func (c *claim) outgoing(id int64) (topic string, msg *message.Message) {
 	if topic, msg = c.message(id, c.created); c.delayed {
 		delete(msg.Metadata, wire.DelayedFor)
-		if _, err := wire.ParseDelay(msg.Metadata); err != nil {
+		if delay, err := wire.ParseDelay(msg.Metadata); err != nil || delay.Until.After(time.Now()) {
 			delete(msg.Metadata, wire.DelayedUntil)
 		}
 	}
