@@ -12,6 +12,7 @@ import (
 
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/telemetry"
 )
 
 // lastForward bounds the forwarding of what was published during a shutdown.
@@ -76,6 +77,7 @@ func (s *Service) serve(ctx context.Context) error {
 	if err := s.listen(helping, &helpers); err != nil {
 		return err
 	}
+	defer telemetry.Observe(s.levels)()
 	helpers.Go(func() {
 		// Until the service is bound to its topics, its own events would pass it by.
 		select {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/standin"
 	"github.com/pgmill/pgmill/outboxforwarder"
+	"github.com/pgmill/pgmill/pgmqpubsub"
 	"github.com/pgmill/pgmill/transport"
 )
 
@@ -118,7 +120,9 @@ func (s *Service) open(ctx context.Context) (err error) {
 	if s.events, err = outboxforwarder.NewPublisher(s.pool, c.Outbox, s.logger); err != nil {
 		return err
 	}
-	if s.transport, err = transport.Open(ctx, s.pool, *c, s.logger); err != nil {
+	if s.transport, err = transport.Open(ctx, s.pool, *c, s.logger); errors.Is(err, pgmqpubsub.ErrNotInstalled) {
+		return fmt.Errorf("%w; or choose a transport that needs no pgmq, as with PGMILL_TRANSPORT=sql", err)
+	} else if err != nil {
 		return err
 	}
 	s.closers = append(s.closers, s.transport.Close)

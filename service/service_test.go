@@ -119,6 +119,8 @@ func TestMisuseFailsAtTheCall(t *testing.T) {
 	require.ErrorIs(t, err, pgmill.ErrConfig)
 	_, err = service.New(ctx, pool, contracts, named("billing"), service.WithoutMigrations())
 	require.ErrorIs(t, err, pgmill.ErrNotMigrated)
+	_, err = service.New(ctx, testenv.Connect(t, testenv.BareURL(t)), contracts, named("billing"))
+	require.ErrorContains(t, err, "PGMILL_TRANSPORT=sql")
 
 	svc := open(t, pool, named("billing"))
 	require.NoError(t, pgmill.InTx(ctx, pool, func(ctx context.Context, _ pgx.Tx) error {
@@ -264,6 +266,30 @@ func TestHandlersFollowThePoolAndLeaveRoom(t *testing.T) {
 	close(finish)
 	started.await(t, 60)
 	assert.LessOrEqual(t, most.Load(), int32(12))
+}
+
+func TestEverythingWorksBehindATransactionPooler(t *testing.T) {
+	t.Parallel()
+	direct := database(t)
+	pooler, err := testenv.StartPgBouncer(t.Context(), direct.Config().ConnString())
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, pooler.Close()) })
+	pool, err := pgxpool.New2(t.Context(), pooler.URL()+"&default_query_exec_mode=simple_protocol", pgxpool.Options{})
+	require.NoError(t, err)
+	t.Cleanup(pool.Close)
+	svc := open(t, pool, named("billing"), service.WithSession(tenants))
+	var live notes
+	service.On(svc, "welcome", func(ctx context.Context, _ *SignedUp) error {
+		return svc.Send(ctx, Charge{}, service.After(time.Millisecond), service.ID("charge"))
+	})
+	service.Handle(svc, func(ctx context.Context, _ *Charge) error { return svc.Publish(ctx, TrialEnded{}) })
+	service.OnBatch(svc, "totals", func(ctx context.Context, _ []*TrialEnded) error { return sessionEffect(ctx, "batch") })
+	service.OnEveryReplica(svc, func(ctx context.Context, _ *TrialEnded) error { live.add(tenantOf(ctx)); return nil })
+	run(t, svc)
+	require.NoError(t, svc.Publish(withTenant(t.Context(), "acme"), SignedUp{}))
+	assert.Equal(t, []string{"batch acme acme"}, effects(t, direct, 1))
+	assert.Equal(t, []string{"acme"}, live.await(t, 1))
+	assert.NoError(t, svc.Check())
 }
 
 func TestAPoolOfOneIsEnough(t *testing.T) {
