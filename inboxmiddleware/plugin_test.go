@@ -3,8 +3,10 @@ package inboxmiddleware_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
@@ -14,8 +16,8 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/inboxmiddleware"
-	"github.com/pgmill/pgmill/internal/intents"
-	"github.com/pgmill/pgmill/internal/txctx"
+	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/internal/testenv"
 )
 
 // plugged is a router with the plugin, which was added before anything else.
@@ -117,20 +119,32 @@ func TestThePluginLeavesAHandlerToItsOwnInbox(t *testing.T) {
 	})
 }
 
-func TestThePluginLetsCommandsThrough(t *testing.T) {
+func TestThePluginLeavesCommandsToTheirRunner(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t, inboxmiddleware.Config{})
-	p := f.plugged("pgx")
-	p.on("mixed", func(msg *message.Message) error {
-		assert.Equal(t, msg.UUID == "command", txctx.From(msg.Context()) == nil)
-		return nil
-	})
-	run(t, p.Router)
-	command := newMessage("command")
-	command.Metadata.Set(intents.HandOverHeader, `{"id":"command"}`)
-	require.NoError(t, p.deliver("mixed", command))
-	require.NoError(t, p.deliver("mixed", newMessage("event")))
-	assert.Equal(t, []string{"event"}, f.marked())
+	for _, overTransport := range []bool{false, true} {
+		f.run(fmt.Sprint("over a transport: ", overTransport), inboxmiddleware.Config{}, func(t *testing.T, f *fixture) {
+			p, config := f.plugged("pgx"), intentstore.Config{RetryDelay: time.Millisecond}
+			if overTransport {
+				config.Transport = p.pubSub
+			}
+			runner, err := intentstore.NewRunner(f.pool, config, nil)
+			require.NoError(t, err)
+			t.Cleanup(func() { assert.NoError(t, runner.Close()) })
+			var from message.Subscriber = runner
+			if overTransport {
+				from = p.pubSub
+			}
+			p.AddConsumerHandler("charge", "charge", from, runner.Handler(failsOnce()))
+			p.on("event", writeID)
+			run(t, p.Router)
+
+			require.NoError(t, p.deliver("event", newMessage("event")))
+			require.NoError(t, runner.Publish("charge", newMessage("command")))
+			testenv.Eventually(t, "the command's second attempt", func() bool { return len(f.effects()) == 2 })
+			assert.Equal(t, []string{"event"}, f.marked())
+		})
+	}
 }
 
 func TestAPluginThatCannotWorkStopsTheRouter(t *testing.T) {
