@@ -109,7 +109,7 @@ func TestRatesRetriesDuplicatesAndDeadLettersAreCounted(t *testing.T) {
 			})
 			awaitCounts(t, system, s.name, map[string]int{
 				consumed: 2, processTime: 2, consumed + " failure": 3, processTime + " failure": 3,
-				retried: 2, setAside + " dead_letter": 1, lag: map[string]int{"pgmq": 5, "pgmill.sql": 3}[system],
+				retried: 2, setAside + " dead_letter": 1, lag: 5,
 			})
 			assert.Equal(t, 3, read(t, system, topic).counts[sent])
 		})
@@ -119,7 +119,8 @@ func TestRatesRetriesDuplicatesAndDeadLettersAreCounted(t *testing.T) {
 func TestLagAndDurationsAreInSeconds(t *testing.T) {
 	t.Parallel()
 	const work = 50 * time.Millisecond
-	s := newService(t, database(t), transport.PGMQQueue, unique("late"), "")
+	name := unique("late")
+	s := newService(t, database(t), transport.PGMQQueue, name, name)
 	require.NoError(t, s.road.Publisher().Publish(s.name, event(t.Context(), "a")))
 	_, err := s.pool.Exec(t.Context(), `update pgmq."q_`+s.name+`" set enqueued_at = now() - interval '1 hour', vt = now() - interval '1 hour'`)
 	require.NoError(t, err)
