@@ -1,7 +1,7 @@
 package transport_test
 
 import (
-	"fmt"
+	"errors"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/transport"
@@ -23,12 +24,16 @@ func amqpWorld(t *testing.T) *world {
 	return newWorld(t, transport.AMQP)
 }
 
-// channel is a client of the shared broker that is not pgmill.
-func (w *world) channel() *amqp.Channel {
+// connection is a client of the shared broker that is not pgmill.
+func (w *world) connection() *amqp.Connection {
 	conn, err := amqp.Dial(testenv.AMQPURL(w.t))
 	require.NoError(w.t, err)
 	w.t.Cleanup(func() { _ = conn.Close() })
-	ch, err := conn.Channel()
+	return conn
+}
+
+func (w *world) channel() *amqp.Channel {
+	ch, err := w.connection().Channel()
 	require.NoError(w.t, err)
 	return ch
 }
@@ -40,7 +45,7 @@ func (w *world) cleanUpBroker() {
 			_, err := ch.QueueDelete(w.service+suffix, false, false, false)
 			assert.NoError(w.t, err)
 		}
-		for _, suffix := range []string{".all", ".v1", ".v2", ".v7"} {
+		for _, suffix := range []string{"", ".all", ".v1", ".v2", ".v7"} {
 			assert.NoError(w.t, ch.ExchangeDelete(w.topic+suffix, false, false))
 			assert.NoError(w.t, ch.ExchangeDelete(w.other+suffix, false, false))
 		}
@@ -90,7 +95,7 @@ func TestAMQPReadsAnotherProducersMessage(t *testing.T) {
 	}, msg.Metadata)
 }
 
-func TestAMQPQueueKindsKeepOrderAndDeadLetters(t *testing.T) {
+func TestAMQPForeignMessageIsADeadLetterAndSurvivesItsReplay(t *testing.T) {
 	t.Parallel()
 	for name, tune := range map[string]func(*transport.Config){
 		"quorum":          func(c *transport.Config) { c.AMQP.Quorum = true },
@@ -100,27 +105,29 @@ func TestAMQPQueueKindsKeepOrderAndDeadLetters(t *testing.T) {
 			w := amqpWorld(t)
 			w.tune = tune
 			var mended atomic.Bool
+			got := make(chan *message.Message, 1)
 			r := w.open(w.service).on(w.topic+","+w.other, func(msg *message.Message) error {
-				if msg.UUID == "2" && !mended.Load() {
+				if !mended.Load() {
 					return assert.AnError
 				}
-				return apply("book")(msg)
-			}, w.inbox.Middleware("book")).start()
+				return collect(got)(msg)
+			}).consume()
+			huge := strings.Repeat("x", 128_000)
 
-			w.commit(w.other, event("1", "k"), event("2", "k"), event("3", "k"))
-			w.awaitEffects("book", "1", "3")
-			// RabbitMQ 4 drops a message from a quorum queue after 20 looks, by default.
-			for range 22 {
-				awaitEntries(t, r.DeadLetters(), 1)
-			}
+			require.NoError(t, w.channel().Publish(w.other+".v1", "", false, false, amqp.Publishing{
+				MessageId: "foreign", CorrelationId: "c-1", ReplyTo: "answers", Type: "Order", ContentEncoding: "gzip", AppId: "till",
+				Headers: amqp.Table{"huge": huge, "x-delivery-count": int64(3)}, Body: []byte{0x1f, 0x8b, 0},
+			}))
+
+			assert.Equal(t, 3, awaitEntries(t, r.DeadLetters(), 1)[0].Attempts)
 			mended.Store(true)
-			testenv.Eventually(t, "the replay", func() bool {
-				n, err := r.DeadLetters().Resend(t.Context(), transport.Selection{All: true})
-				require.NoError(t, err)
-				return n == 1
-			})
-
-			w.awaitEffects("book", "1", "3", "2")
+			_, err := r.DeadLetters().Resend(t.Context(), transport.Selection{All: true})
+			require.NoError(t, err)
+			msg := receive(t, got)
+			assert.Equal(t, message.Payload{0x1f, 0x8b, 0}, msg.Payload)
+			assert.Equal(t, message.Metadata{
+				"messageId": "foreign", "correlation_id": "c-1", "replyTo": "answers", "type": "Order", "contentEncoding": "gzip", "appId": "till", "huge": huge,
+			}, msg.Metadata)
 		})
 	}
 }
@@ -137,37 +144,6 @@ func TestAMQPQueueOfAnotherKindFailsAtStart(t *testing.T) {
 	assert.ErrorContains(t, err, "amqp.quorum")
 }
 
-func TestAMQPRetryOutlastsTheConsumerTimeout(t *testing.T) {
-	t.Parallel()
-	for _, quorum := range []bool{false, true} {
-		t.Run(fmt.Sprint("quorum=", quorum), func(t *testing.T) {
-			w := amqpWorld(t)
-			w.tune = func(c *transport.Config) {
-				c.AMQP.Quorum, c.AMQP.ConsumerTimeout = quorum, 200*time.Millisecond
-				c.Consumer.RetryDelay = time.Second
-			}
-			tries := make(chan *message.Message, 8)
-			r := w.open(w.service).on(w.topic, func(msg *message.Message) error {
-				if msg.UUID != "failing" {
-					return apply("book")(msg)
-				}
-				tries <- msg
-				return assert.AnError
-			}, w.inbox.Middleware("book")).start()
-
-			w.commit(w.topic, event("failing", "k"), event("2", "k"), event("3", "k"))
-
-			w.awaitEffects("book", "2", "3")
-			letter := awaitEntries(t, r.DeadLetters(), 1)[0]
-			assert.Equal(t, 3, letter.Attempts)
-			assert.Len(t, tries, 3, "being fetched again neither uses an attempt nor adds one")
-			if quorum { // Only these queues count how often they got a message back.
-				assert.NotEqual(t, receive(t, tries).Metadata["x-delivery-count"], letter.Metadata["x-delivery-count"])
-			}
-		})
-	}
-}
-
 func TestAMQPDeclaresAgainWhatWasDeleted(t *testing.T) {
 	w := amqpWorld(t)
 	got := make(chan *message.Message, 64)
@@ -181,11 +157,6 @@ func TestAMQPDeclaresAgainWhatWasDeleted(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, r.Publisher().Publish(w.topic, event("after", "k")))
 
-	testenv.Eventually(t, "the message", func() bool {
-		_, err := r.Unrouted().Resend(t.Context(), transport.Selection{All: true})
-		require.NoError(t, err)
-		return len(got) > 0
-	})
 	assert.Equal(t, "after", receive(t, got).UUID)
 }
 
@@ -197,10 +168,12 @@ func TestAMQPRefusalIsNoOutage(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, ch.ExchangeDeclare(w.topic+".v1", "fanout", true, false, false, false, nil))
 	require.NoError(t, ch.QueueBind(full.Name, "", w.topic+".v1", false, nil))
-	require.NoError(t, r.Publisher().Publish(w.topic, event("fits", "k")))
 
-	err = r.Publisher().Publish(w.topic, event("does not", "k"))
-	require.ErrorContains(t, err, "refused")
+	err = r.Publisher().Publish(w.topic, event("fits", "k"), event("does not", "k"))
+	results, _ := errors.AsType[failure.Each](err)
+	require.Len(t, results, 2)
+	require.NoError(t, results[0])
+	require.ErrorContains(t, results[1], "refused")
 	assert.False(t, pgerr.IsOutage(err))
 
 	huge := event("huge", "k")
@@ -211,4 +184,67 @@ func TestAMQPRefusalIsNoOutage(t *testing.T) {
 	assert.True(t, pgmill.IsPermanent(r.Publisher().Publish("amq.direct", event("reserved", "k"))))
 
 	assert.NoError(t, r.Publisher().Publish(w.other, event("fine", "k")))
+}
+
+func TestAMQPMessageOverTheBrokersLimitIsTooLarge(t *testing.T) {
+	w := amqpWorld(t)
+	config := w.config(w.service)
+	config.AMQP.MaxMessageBytes, config.SQL.MaxMessageBytes = 1<<30, 1<<30
+	require.ErrorContains(t, config.Validate(), "amqp.maxMessageBytes")
+	require.ErrorContains(t, config.Validate(), "sql.maxMessageBytes")
+	w.tune = func(c *transport.Config) { c.AMQP.MaxMessageBytes = 64 << 20 }
+	r := w.open(w.service)
+	huge := message.NewMessage("huge", make([]byte, 16<<20+1))
+
+	err := r.Publisher().Publish(w.topic, huge, event("behind it", ""))
+
+	if conn := w.connection(); strings.HasPrefix(conn.Properties["version"].(string), "3.") {
+		require.NoError(t, err, "RabbitMQ 3 takes more than pgmill's cap")
+		return
+	}
+	require.ErrorIs(t, err, pgmill.ErrTooLarge)
+	assert.True(t, pgmill.IsPermanent(err))
+	assert.False(t, pgerr.IsOutage(err))
+
+	// Behind an unrouted message it is kept without being offered, and then must not hold up its topic.
+	require.NoError(t, r.Publisher().Publish(w.topic, event("1", ""), huge, event("2", "")))
+	w.open(w.service+"-billing").on(w.topic, apply("book"), w.inbox.Middleware("book")).consume()
+	testenv.Eventually(t, "the refusal", func() bool {
+		entries, err := r.Unrouted().List(t.Context(), 2)
+		require.NoError(t, err)
+		return len(entries) == 1 && strings.Contains(entries[0].Reason, "max_message_size")
+	})
+}
+
+func TestAMQPDroppedTopicIsUnboundAndNothingElse(t *testing.T) {
+	t.Parallel()
+	for name, perTopic := range map[string]bool{"one queue": false, "queue per topic": true} {
+		t.Run(name, func(t *testing.T) {
+			w := amqpWorld(t)
+			w.tune = func(c *transport.Config) { c.AMQP.QueuePerTopic, c.Consumer.RetireAfter = perTopic, time.Second }
+			got := make(chan *message.Message, 1)
+			w.open(w.service).on(w.topic, collect(got)).on(w.other, collect(got)).consume().stop()
+			queue, ch := w.service, w.channel()
+			if perTopic {
+				queue += ":" + w.other
+			}
+			require.NoError(t, ch.QueueBind(queue, "by hand", w.other+".v1", false, nil))
+			r := w.open(w.service).on(w.topic, collect(got))
+			require.NoError(t, r.Publisher().Publish(w.other, event("still wanted", "")))
+			r.consume()
+			assert.Equal(t, "still wanted", awaitEntries(t, r.DeadLetters(), 1)[0].MessageID)
+
+			second := event("", "")
+			second.Metadata["version"] = "2"
+			testenv.Eventually(t, "the topic to be unbound", func() bool {
+				require.NoError(t, r.Publisher().Publish(w.other, second))
+				n, err := r.Unrouted().Count(t.Context())
+				require.NoError(t, err)
+				return n > 0
+			})
+
+			require.NoError(t, r.Publisher().Publish(w.other, event("takes the operator's binding", "")))
+			awaitEntries(t, r.Unrouted(), 1)
+		})
+	}
 }

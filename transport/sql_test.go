@@ -7,11 +7,9 @@ import (
 	"testing"
 	"time"
 
-	wsql "github.com/ThreeDotsLabs/watermill-sql/v3/pkg/sql"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -30,58 +28,106 @@ func (w *world) logged() (ids []string) {
 	return ids
 }
 
-func TestSQLHandlerMayOutlastTheLease(t *testing.T) {
+func TestSQLSkipsNothingWhenALaggingStandbyIsPromoted(t *testing.T) {
 	w := sqlWorld(t)
-	const lease = 3 * time.Second
-	w.tune = func(c *transport.Config) { c.SQL.Lease = lease }
-	got := make(chan *message.Message, 4)
-	handle := func(msg *message.Message) error {
-		if got <- msg; msg.UUID == "slow" {
-			select {
-			case <-time.After(2 * lease):
-			case <-msg.Context().Done():
-			}
-		}
-		return msg.Context().Err()
-	}
-	w.open(w.service).on(w.topic, handle).consume()
-	r := w.open(w.service).on(w.topic, handle).consume()
+	primary, err := testenv.StartPrivatePostgres(t.Context())
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, primary.Close()) })
+	url, err := primary.CreateBareDatabase(t.Context())
+	require.NoError(t, err)
+	standby, err := primary.StartStandby(t.Context())
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, standby.Close()) })
+	w.pool = testenv.Connect(t, url)
+	require.NoError(t, pgmill.Migrate(t.Context(), w.pool))
+	got := make(chan *message.Message, 500)
+	r := w.open(w.service).on(w.topic, collect(got)).consume()
+	require.NoError(t, standby.CatchUp(t.Context()))
+	require.NoError(t, standby.Disconnect(t.Context()))
+	require.NoError(t, r.Publisher().Publish(w.topic, sequence(0, 200)...))
+	expectNumbers(t, got, 0, 200)
 
-	require.NoError(t, r.Publisher().Publish(w.topic, event("slow", "k"), event("next", "k")))
+	require.NoError(t, standby.TakeOver(t.Context()))
 
-	assert.Equal(t, "slow", receive(t, got).UUID)
-	assert.Equal(t, "next", receive(t, got).UUID)
+	testenv.Eventually(t, "the new primary", func() bool { return r.Publisher().Publish(w.topic, sequence(200, 500)...) == nil })
+	expectNumbers(t, got, 200, 500)
 }
 
-func TestSQLReplicaThatIsCutOffIsReplacedAndChangesNothing(t *testing.T) {
+func TestSQLSkipsNothingWhenIdentityIsRestarted(t *testing.T) {
 	w := sqlWorld(t)
-	w.tune = func(c *transport.Config) { c.SQL.Lease, c.Consumer.MaxDeliveries = 2*time.Second, 1 }
-	direct, proxy := w.pool, startProxy(t, w.pool.Config().ConnString())
-	w.pool = testenv.Connect(t, proxy.URL())
-	entered, cancelled := make(chan struct{}, 1), make(chan struct{}, 1)
-	stale := w.open(w.service).on(w.topic, func(msg *message.Message) error {
-		entered <- struct{}{}
-		<-msg.Context().Done()
-		cancelled <- struct{}{}
-		return pgmill.Permanent(assert.AnError)
-	}).consume()
-	w.pool = direct
-	r := w.open(w.service).on(w.topic, apply("book"), w.inbox.Middleware("book"))
-	require.NoError(t, r.Publisher().Publish(w.topic, event("1", "k"), event("2", "k")))
-	receive(t, entered)
+	got := make(chan *message.Message, 15)
+	r := w.open(w.service).on(w.topic, collect(got)).consume()
+	for round, restart := range []string{`select`, `truncate pgmill.sql_messages restart identity`, `alter table pgmill.sql_messages alter "offset" restart`} {
+		w.execute(restart)
+		require.NoError(t, r.Publisher().Publish(w.topic, sequence(5*round, 5*round+5)...))
+		expectNumbers(t, got, 5*round, 5*round+5)
+	}
+}
 
-	proxy.Cut()
-	r.consume()
-	receive(t, cancelled)
-	w.awaitEffects("book", "1", "2")
-	proxy.Resume()
-	stale.stop()
+func TestSQLReplicasCopyEachMessageOnceAndLeaveABacklogInTheLog(t *testing.T) {
+	w := sqlWorld(t)
+	const total = 9000
+	require.NoError(t, pgmill.Migrate(t.Context(), w.pool, "shared"))
+	w.tune = func(c *transport.Config) { c.SQL.Schema, c.Consumer.Schema = "shared", "pgmill" }
+	w.pauseQueue()
+	r := w.open(w.service).on(w.topic, apply("unused")).on(w.other, apply("unused")).consume()
+	w.open(w.service).on(w.topic, apply("unused")).consume()
+	w.open(w.service).on(w.other, apply("unused")).consume()
+
+	for n := 0; n < total; n += 300 {
+		require.NoError(t, r.Publisher().Publish([]string{w.topic, w.other}[n/300%2], sequence(n, n+300)...))
+	}
+
+	w.expectQueuedInOrder(4000)
+	r.stop()
+	assert.Less(t, w.queued(), total)
+}
+
+func TestSQLDroppedTopicIsPrunedAndAReturningHandlerGoesOn(t *testing.T) {
+	w := sqlWorld(t)
+	w.tune = func(c *transport.Config) { c.SQL.Retention, c.Consumer.RetireAfter = time.Millisecond, time.Second }
+	got, billed := make(chan *message.Message, 4), make(chan *message.Message, 4)
+	w.open(w.service).on(w.topic, collect(got)).on(w.other, collect(got)).consume().stop()
+	billing := w.open(w.service+"-billing").on(w.other, collect(billed)).consume()
+	require.NoError(t, billing.Publisher().Publish(w.other, event("still wanted", "")))
+	r := w.open(w.service).on(w.topic, collect(got)).consume()
+	assert.Equal(t, "still wanted", awaitEntries(t, r.DeadLetters(), 1)[0].MessageID)
+	testenv.Eventually(t, "the topic to be dropped", func() bool {
+		return w.number(`select count(*) from pgmill.sql_positions where copy_until < 100`) == 1
+	})
 	r.stop()
 
-	var pending int
-	require.NoError(t, w.pool.QueryRow(t.Context(), `select cardinality(pending) from pgmill.sql_positions where position = 2`).Scan(&pending))
-	assert.Zero(t, pending)
-	awaitEntries(t, r.DeadLetters(), 0)
+	require.NoError(t, billing.Publisher().Publish(w.other, event("for billing alone", "")))
+	testenv.Eventually(t, "pruning", func() bool { return len(w.logged()) == 0 })
+	billing.stop()
+	w.execute(`delete from pgmill.sql_positions where service = $1`, w.service+"-billing")
+	r = w.open(w.service).on(w.topic, collect(got)).on(w.other, collect(got))
+	require.NoError(t, r.Publisher().Publish(w.other, event("for nobody yet", "")))
+	awaitEntries(t, r.Unrouted(), 1)
+
+	r.consume()
+	assert.Equal(t, "for nobody yet", receive(t, got).UUID)
+}
+
+func TestSQLCopiesWhateverAnotherWriterPutInTheLog(t *testing.T) {
+	w := sqlWorld(t)
+	got := make(chan *message.Message, 8)
+	for n, metadata := range []string{
+		`null`, `[1]`, `{"a": "x\u0000y\\u0000\ud800", "b": 1}`, `{"a": 1e1000000}`, `{"_watermill_delayed_until": "2027-13-45T00:00:00Z"}`,
+	} {
+		w.execute(`insert into pgmill.sql_messages (topic, uuid, metadata) values ($1, $2, $3::text::json)`, w.topic, strconv.Itoa(n), metadata)
+	}
+	w.execute(`insert into pgmill.sql_messages (topic, uuid, metadata) values ($1, 'later', '{"_watermill_delayed_until": "2999-01-01T00:00:00Z"}')`, w.topic)
+	w.tune = func(c *transport.Config) { c.Consumer.Concurrency = 1 }
+	r := w.open(w.service).on(w.topic, collect(got)).consume()
+	delayed := event("also later", "")
+	delayed.Metadata["_watermill_delayed_for"] = "1h"
+	require.NoError(t, r.Publisher().Publish(w.topic, delayed, event("5", "")))
+
+	expectNumbers(t, got, 0, 2)
+	assert.Equal(t, message.Metadata{"messageId": "2", "a": "x\uFFFDy\\u0000\uFFFD", "b": "1"}, receive(t, got).Metadata)
+	expectNumbers(t, got, 3, 6)
+	assert.Equal(t, 2, w.number(`select count(*) from pgmill.queue where vt > now() + interval '50 minutes'`))
 }
 
 func TestSQLIsNotHeldUpByAnOpenTransaction(t *testing.T) {
@@ -101,7 +147,7 @@ func TestSQLPrunesOnlyWhatEverySubscriberIsDoneWith(t *testing.T) {
 	w := sqlWorld(t)
 	w.tune = func(c *transport.Config) { c.SQL.Retention, c.Consumer.RetryDelay = time.Millisecond, time.Hour }
 	failing := func(msg *message.Message) error {
-		if msg.UUID == "pending" {
+		if msg.UUID == "failing" {
 			return assert.AnError
 		}
 		return nil
@@ -111,10 +157,11 @@ func TestSQLPrunesOnlyWhatEverySubscriberIsDoneWith(t *testing.T) {
 
 	require.NoError(t, r.Publisher().Publish("nobody.listens", event("unrouted", "")))
 	require.NoError(t, r.Publisher().Publish(w.other, event("billing is away", "")))
-	require.NoError(t, r.Publisher().Publish(w.topic, event("pending", ""), event("done", "")))
+	require.NoError(t, r.Publisher().Publish(w.topic, event("failing", ""), event("done", "")))
 
-	testenv.Eventually(t, "pruning", func() bool { return len(w.logged()) < 4 })
-	assert.Equal(t, []string{"unrouted", "billing is away", "pending"}, w.logged())
+	testenv.Eventually(t, "pruning", func() bool { return len(w.logged()) == 2 })
+	assert.Equal(t, []string{"unrouted", "billing is away"}, w.logged())
+	assert.Equal(t, 1, w.number(`select count(*) from pgmill.queue where headers->>'messageId' = 'failing'`))
 }
 
 func TestSQLWorksBehindAPoolerAndInEveryQueryMode(t *testing.T) {
@@ -154,59 +201,34 @@ func TestSQLWorksBehindAPoolerAndInEveryQueryMode(t *testing.T) {
 	}
 }
 
-func TestSQLLogIsReadableByWatermillSQL(t *testing.T) {
+func TestSQLTakesOverWhatTheEarlierVersionStored(t *testing.T) {
 	w := sqlWorld(t)
-	require.NoError(t, w.open(w.service).Publisher().Publish(w.topic, event("1", "k")))
-	db := stdlib.OpenDBFromPool(w.pool)
-	defer db.Close()
-	offsets := wsql.DefaultPostgreSQLOffsetsAdapter{}
-	_, err := db.Exec(offsets.SchemaInitializingQueries("log")[0].Query)
-	require.NoError(t, err)
-	stock, err := wsql.NewSubscriber(db, wsql.SubscriberConfig{
-		SchemaAdapter:  wsql.DefaultPostgreSQLSchema{GenerateMessagesTableName: func(string) string { return "pgmill.sql_messages" }},
-		OffsetsAdapter: offsets, PollInterval: 50 * time.Millisecond,
-	}, nil)
-	require.NoError(t, err)
-	defer stock.Close()
+	w.tune = func(c *transport.Config) { c.Consumer.Concurrency = 1 }
+	// Offsets 2 and 4 are pending, and 6 and 7 are replays, of which one is another service's.
+	w.execute(`insert into pgmill.sql_messages (topic, uuid, metadata, payload, service)
+		select $1, id, json_build_object('messageId', id, 'aggregateId', 'k'), 'x', service
+		from unnest(array['done', '0', 'done', '1', 'done', 'theirs', '2', '3'], array[null, null, null, null, null, 'crm', $2, null]) as m (id, service)`,
+		w.topic, w.service)
+	w.execute(`insert into pgmill.sql_positions values ($1, $2, 1, '{}')`, w.topic, w.service)
+	w.execute(`insert into pgmill.sql_services values ($1, 'old', now() + interval '1 hour')`, w.service)
+	w.execute(`insert into pgmill.sql_dead_letters (service, "offset", uuid, payload, metadata, topic, attempts, reason)
+		select $2, n, 'dead ' || n, '\x00ff', '{"note": "kept"}', $1, 10, 'reason ' || n from generate_series(1, 2) as n`, w.topic, w.service)
+	got := make(chan *message.Message, 8)
+	r := w.open(w.service).on(w.topic, collect(got))
+	letter := awaitEntries(t, r.DeadLetters(), 2)[1]
+	assert.Equal(t, []any{"dead 2", w.topic, "reason 2", 10, "kept", []byte{0, 0xff}},
+		[]any{letter.MessageID, letter.Topic, letter.Reason, letter.Attempts, letter.Metadata["note"], letter.Payload})
 
-	messages, err := stock.Subscribe(t.Context(), "log")
-	require.NoError(t, err)
+	r.consume()
+	testenv.Eventually(t, "the wait for the old instance", func() bool { return len(r.log.Errors()) > 0 })
+	require.Empty(t, got)
+	w.execute(`update pgmill.sql_positions set position = 5, pending = '{4,2}';
+		update pgmill.sql_services set owner = '', lease_until = '-infinity'`)
 
-	msg := receive(t, messages)
-	msg.Ack()
-	assert.Equal(t, []string{"1", "k", `{}`}, []string{msg.UUID, msg.Metadata["aggregateId"], string(msg.Payload)})
-}
-
-func TestSQLSuccessorTakesUpWhatWasPending(t *testing.T) {
-	w := sqlWorld(t)
-	w.tune = func(c *transport.Config) { c.Consumer.RetryDelay = time.Hour }
-	got := make(chan *message.Message, 4000)
-	first := w.open(w.service).on(w.topic, func(msg *message.Message) error {
-		if msg.Metadata["aggregateId"] == "failing" {
-			return assert.AnError
-		}
-		return collect(got)(msg)
-	}).consume()
-	var backlog []*message.Message
-	for n := range 3000 {
-		backlog = append(backlog, event(strconv.Itoa(n), "failing"))
-	}
-	backlog[1500].Payload = make([]byte, 9<<20) // More than one read takes.
-	require.NoError(t, first.Publisher().Publish(w.topic, append(backlog, event("done", "other"))...))
-	receive(t, got)
-	first.stop()
-	// An operator deletes the message that fails, and more than one read's worth behind it.
-	_, err := w.pool.Exec(t.Context(), `delete from pgmill.sql_messages where "offset" <= 1200`)
-	require.NoError(t, err)
-
-	second := w.open(w.service).on(w.topic, collect(got)).consume()
-	require.NoError(t, second.Publisher().Publish(w.topic, event("3000", "failing")))
-
-	for n := 1200; n <= 3000; n++ {
-		require.Equal(t, strconv.Itoa(n), receive(t, got).UUID)
-	}
-	second.stop()
-	var pending int
-	require.NoError(t, w.pool.QueryRow(t.Context(), `select cardinality(pending) from pgmill.sql_positions`).Scan(&pending))
-	assert.Zero(t, pending)
+	expectNumbers(t, got, 0, 4)
+	assert.Zero(t, w.number(`select count(*) from pgmill.sql_services where lease_until <= now() + interval '100 years'`), "an old instance could start again")
+	r.stop()
+	r = w.open(w.service).on(w.topic, collect(got)).consume()
+	require.NoError(t, r.Publisher().Publish(w.topic, sequence(4, 5)...))
+	expectNumbers(t, got, 4, 5)
 }

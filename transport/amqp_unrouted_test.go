@@ -1,0 +1,138 @@
+package transport_test
+
+import (
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	amqp "github.com/rabbitmq/amqp091-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/internal/wire"
+	"github.com/pgmill/pgmill/transport"
+)
+
+// moveToAnotherDatabase has what is opened from now on share nothing but the broker.
+func (w *world) moveToAnotherDatabase() {
+	w.pool = testenv.Connect(w.t, testenv.BareURL(w.t))
+	require.NoError(w.t, pgmill.Migrate(w.t.Context(), w.pool))
+}
+
+func TestAMQPUnroutedMessagesGoOnInOrderAheadOfLaterOnes(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []pgx.QueryExecMode{pgx.QueryExecModeCacheStatement, pgx.QueryExecModeExec, pgx.QueryExecModeSimpleProtocol} {
+		t.Run(mode.String(), func(t *testing.T) {
+			w := amqpWorld(t)
+			w.tune = func(c *transport.Config) { c.AMQP.Quorum = true }
+			shared := testenv.Connect(t, w.pool.Config().ConnString(), func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode })
+			w.pool = shared
+			first := w.open(w.service + "-billing")
+			require.NoError(t, first.Publisher().Publish(w.topic+"-unwanted", event("stays", "k")))
+			for n := 0; n < 10; n += 2 {
+				require.NoError(t, first.Publisher().Publish([]string{w.topic, w.other}[n/2%2], sequence(n, n+2)...))
+			}
+			for _, limit := range []int{3, 7} {
+				entries, err := first.Unrouted().List(t.Context(), limit)
+				require.NoError(t, err)
+				require.Equal(t, strconv.Itoa(limit-2), entries[limit-1].MessageID)
+			}
+			first.stop()
+			got := make(chan *message.Message, 11)
+			w.moveToAnotherDatabase()
+			w.open(w.service).on(w.topic+","+w.other, collect(got)).consume()
+
+			w.pool = shared
+			second := w.open(w.service + "-billing")
+			require.NoError(t, second.Publisher().Publish(w.other, sequence(10, 11)...))
+
+			expectNumbers(t, got, 0, 11)
+			assert.Equal(t, "stays", awaitEntries(t, second.Unrouted(), 1)[0].MessageID)
+		})
+	}
+}
+
+func TestAMQPSubscriberThatStartsAmidPublishingGetsAllInOrder(t *testing.T) {
+	w := amqpWorld(t)
+	const total = 1500
+	replicas := []message.Publisher{w.open(w.service + "-billing").Publisher(), w.open(w.service + "-billing").Publisher()}
+	w.moveToAnotherDatabase()
+	w.pauseQueue()
+	r := w.open(w.service).on(w.topic, apply("unused"))
+	var starting sync.WaitGroup
+
+	for n := 0; n < total; n += 20 {
+		if n == 100 {
+			starting.Go(func() { r.consume() })
+		}
+		require.NoError(t, replicas[n/20%2].Publish(w.topic, sequence(n, n+20)...))
+	}
+
+	starting.Wait()
+	w.expectQueuedInOrder(total)
+}
+
+func TestAMQPSubscriberFetchesWhatAStoppedPublisherKeptInItsDatabase(t *testing.T) {
+	w := amqpWorld(t)
+	publisher := w.open(w.service + "-billing")
+	require.NoError(t, publisher.Publisher().Publish(w.topic, sequence(0, 20)...))
+	publisher.stop()
+	got := make(chan *message.Message, 20)
+
+	w.open(w.service).on(w.topic, collect(got)).consume()
+
+	expectNumbers(t, got, 0, 20)
+}
+
+func TestAMQPCarriesOverTheEarlierVersionsQueues(t *testing.T) {
+	w := amqpWorld(t)
+	ch := w.channel()
+	require.NoError(t, ch.Confirm(false))
+	setAside := func(queue string, n int) {
+		confirm, err := ch.PublishWithDeferredConfirm("", queue, true, false, amqp.Publishing{Body: []byte{0, byte(n)}, Headers: amqp.Table{
+			"_watermill_message_uuid": strconv.Itoa(n), "aggregateId": "k", "pgmill-packed": `{"x-delivery-count":"2"}`,
+			"pgmill-ref": wire.NewID(), "pgmill-topic": w.topic, "pgmill-at": "2026-09-13T12:00:00.0000000+00:00",
+			"pgmill-reason": "reason " + strconv.Itoa(n), "pgmill-attempts": "10",
+		}})
+		require.NoError(t, err)
+		require.True(t, confirm.Wait())
+	}
+	for _, queue := range []string{w.service + ".error", w.service + ".unrouted"} {
+		_, err := ch.QueueDeclare(queue, true, false, false, false, amqp.Table{"x-queue-type": "quorum"})
+		require.NoError(t, err)
+		for n := range 10 {
+			setAside(queue, n)
+		}
+		for _, limit := range []int{7, 3} { // Listing rotates the queue.
+			lister := w.channel()
+			for range limit {
+				_, _, err := lister.Get(queue, false)
+				require.NoError(t, err)
+			}
+			require.NoError(t, lister.Close())
+			testenv.Eventually(t, "the messages to return", func() bool {
+				q, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+				require.NoError(t, err)
+				return q.Messages == 10
+			})
+		}
+	}
+
+	got := make(chan *message.Message, 10)
+	r := w.open(w.service).on(w.topic, collect(got)).consume()
+
+	expectNumbers(t, got, 0, 10)
+	setAside(w.service+".error", 10) // An old instance is still running.
+	for n, letter := range awaitEntries(t, r.DeadLetters(), 11) {
+		id := strconv.Itoa(n)
+		assert.Equal(t, []any{id, w.topic, "reason " + id, 10, []byte{0, byte(n)}, message.Metadata{"messageId": id, "aggregateId": "k"}},
+			[]any{letter.MessageID, letter.Topic, letter.Reason, letter.Attempts, letter.Payload, letter.Metadata})
+		assert.Equal(t, time.Date(2026, 9, 13, 12, 0, 0, 0, time.UTC), letter.At.UTC())
+	}
+}
