@@ -15,63 +15,64 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/internal/testenv"
+	tt "github.com/pgmill/pgmill/internal/transporttest"
 	"github.com/pgmill/pgmill/internal/wire"
 	"github.com/pgmill/pgmill/transport"
 )
 
 // moveToAnotherDatabase has what is opened from now on share nothing but the broker.
-func (w *world) moveToAnotherDatabase() {
-	w.pool = testenv.Connect(w.t, testenv.BareURL(w.t))
-	require.NoError(w.t, pgmill.Migrate(w.t.Context(), w.pool))
+func (w scene) moveToAnotherDatabase() {
+	w.Pool = testenv.Connect(w.T, testenv.BareURL(w.T))
+	require.NoError(w.T, pgmill.Migrate(w.T.Context(), w.Pool))
 }
 
 func TestAMQPUnroutedMessagesGoOnInOrderAheadOfLaterOnes(t *testing.T) {
 	t.Parallel()
 	for _, mode := range []pgx.QueryExecMode{pgx.QueryExecModeCacheStatement, pgx.QueryExecModeExec, pgx.QueryExecModeSimpleProtocol} {
 		t.Run(mode.String(), func(t *testing.T) {
-			w := amqpWorld(t)
-			w.tune = func(c *transport.Config) { c.AMQP.Quorum = true }
-			shared := testenv.Connect(t, w.pool.Config().ConnString(), func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode })
-			w.pool = shared
-			first := w.open(w.service + "-billing")
-			require.NoError(t, first.Publisher().Publish(w.topic+"-unwanted", event("stays", "k")))
+			w := onAMQP(t)
+			w.Tune = func(c *transport.Config) { c.AMQP.Quorum = true }
+			shared := testenv.Connect(t, w.Pool.Config().ConnString(), func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode })
+			w.Pool = shared
+			first := w.Open(w.Service + "-billing")
+			require.NoError(t, first.Publisher().Publish(w.Topic+"-unwanted", tt.Event("stays", "k")))
 			for n := 0; n < 10; n += 2 {
-				require.NoError(t, first.Publisher().Publish([]string{w.topic, w.other}[n/2%2], sequence(n, n+2)...))
+				require.NoError(t, first.Publisher().Publish([]string{w.Topic, w.Other}[n/2%2], sequence(n, n+2)...))
 			}
 			for _, limit := range []int{3, 7} {
 				entries, err := first.Unrouted().List(t.Context(), limit)
 				require.NoError(t, err)
 				require.Equal(t, strconv.Itoa(limit-2), entries[limit-1].MessageID)
 			}
-			first.stop()
+			first.Stop()
 			got := make(chan *message.Message, 11)
 			w.moveToAnotherDatabase()
-			w.open(w.service).on(w.topic+","+w.other, collect(got)).consume()
+			w.Open(w.Service).On(w.Topic+","+w.Other, tt.Collect(got)).Consume()
 
-			w.pool = shared
-			second := w.open(w.service + "-billing")
-			require.NoError(t, second.Publisher().Publish(w.other, sequence(10, 11)...))
+			w.Pool = shared
+			second := w.Open(w.Service + "-billing")
+			require.NoError(t, second.Publisher().Publish(w.Other, sequence(10, 11)...))
 
 			expectNumbers(t, got, 0, 11)
-			assert.Equal(t, "stays", awaitEntries(t, second.Unrouted(), 1)[0].MessageID)
+			assert.Equal(t, "stays", tt.AwaitEntries(t, second.Unrouted(), 1)[0].MessageID)
 		})
 	}
 }
 
 func TestAMQPSubscriberThatStartsAmidPublishingGetsAllInOrder(t *testing.T) {
-	w := amqpWorld(t)
+	w := onAMQP(t)
 	const total = 1500
-	replicas := []message.Publisher{w.open(w.service + "-billing").Publisher(), w.open(w.service + "-billing").Publisher()}
+	replicas := []message.Publisher{w.Open(w.Service + "-billing").Publisher(), w.Open(w.Service + "-billing").Publisher()}
 	w.moveToAnotherDatabase()
 	w.pauseQueue()
-	r := w.open(w.service).on(w.topic, apply("unused"))
+	r := w.Open(w.Service).On(w.Topic, tt.Apply("unused"))
 	var starting sync.WaitGroup
 
 	for n := 0; n < total; n += 20 {
 		if n == 100 {
-			starting.Go(func() { r.consume() })
+			starting.Go(func() { r.Consume() })
 		}
-		require.NoError(t, replicas[n/20%2].Publish(w.topic, sequence(n, n+20)...))
+		require.NoError(t, replicas[n/20%2].Publish(w.Topic, sequence(n, n+20)...))
 	}
 
 	starting.Wait()
@@ -79,31 +80,31 @@ func TestAMQPSubscriberThatStartsAmidPublishingGetsAllInOrder(t *testing.T) {
 }
 
 func TestAMQPSubscriberFetchesWhatAStoppedPublisherKeptInItsDatabase(t *testing.T) {
-	w := amqpWorld(t)
-	publisher := w.open(w.service + "-billing")
-	require.NoError(t, publisher.Publisher().Publish(w.topic, sequence(0, 20)...))
-	publisher.stop()
+	w := onAMQP(t)
+	publisher := w.Open(w.Service + "-billing")
+	require.NoError(t, publisher.Publisher().Publish(w.Topic, sequence(0, 20)...))
+	publisher.Stop()
 	got := make(chan *message.Message, 20)
 
-	w.open(w.service).on(w.topic, collect(got)).consume()
+	w.Open(w.Service).On(w.Topic, tt.Collect(got)).Consume()
 
 	expectNumbers(t, got, 0, 20)
 }
 
 func TestAMQPCarriesOverTheEarlierVersionsQueues(t *testing.T) {
-	w := amqpWorld(t)
+	w := onAMQP(t)
 	ch := w.channel()
 	require.NoError(t, ch.Confirm(false))
 	setAside := func(queue string, n int) {
 		confirm, err := ch.PublishWithDeferredConfirm("", queue, true, false, amqp.Publishing{Body: []byte{0, byte(n)}, Headers: amqp.Table{
 			"_watermill_message_uuid": strconv.Itoa(n), "aggregateId": "k", "pgmill-packed": `{"x-delivery-count":"2"}`,
-			"pgmill-ref": wire.NewID(), "pgmill-topic": w.topic, "pgmill-at": "2026-09-13T12:00:00.0000000+00:00",
+			"pgmill-ref": wire.NewID(), "pgmill-topic": w.Topic, "pgmill-at": "2026-09-13T12:00:00.0000000+00:00",
 			"pgmill-reason": "reason " + strconv.Itoa(n), "pgmill-attempts": "10",
 		}})
 		require.NoError(t, err)
 		require.True(t, confirm.Wait())
 	}
-	for _, queue := range []string{w.service + ".error", w.service + ".unrouted"} {
+	for _, queue := range []string{w.Service + ".error", w.Service + ".unrouted"} {
 		_, err := ch.QueueDeclare(queue, true, false, false, false, amqp.Table{"x-queue-type": "quorum"})
 		require.NoError(t, err)
 		for n := range 10 {
@@ -125,13 +126,13 @@ func TestAMQPCarriesOverTheEarlierVersionsQueues(t *testing.T) {
 	}
 
 	got := make(chan *message.Message, 10)
-	r := w.open(w.service).on(w.topic, collect(got)).consume()
+	r := w.Open(w.Service).On(w.Topic, tt.Collect(got)).Consume()
 
 	expectNumbers(t, got, 0, 10)
-	setAside(w.service+".error", 10) // An old instance is still running.
-	for n, letter := range awaitEntries(t, r.DeadLetters(), 11) {
+	setAside(w.Service+".error", 10) // An old instance is still running.
+	for n, letter := range tt.AwaitEntries(t, r.DeadLetters(), 11) {
 		id := strconv.Itoa(n)
-		assert.Equal(t, []any{id, w.topic, "reason " + id, 10, []byte{0, byte(n)}, message.Metadata{"messageId": id, "aggregateId": "k"}},
+		assert.Equal(t, []any{id, w.Topic, "reason " + id, 10, []byte{0, byte(n)}, message.Metadata{"messageId": id, "aggregateId": "k"}},
 			[]any{letter.MessageID, letter.Topic, letter.Reason, letter.Attempts, letter.Payload, letter.Metadata})
 		assert.Equal(t, time.Date(2026, 9, 13, 12, 0, 0, 0, time.UTC), letter.At.UTC())
 	}

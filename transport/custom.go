@@ -22,6 +22,10 @@ type Custom struct {
 	// Subscriber is subscribed to each topic, and again whenever a subscription
 	// ends. It should give each Config.Service its own copy of every message.
 	Subscriber message.Subscriber
+	// Topic, if set, is the one topic of the Pub/Sub that carries all messages. Only
+	// then does order per key hold across pgmill's topics. Every service reads all
+	// of it, and keeps what it has handlers for.
+	Topic string
 	// EveryReplica has all replicas subscribe, which gives up order unless the
 	// Pub/Sub keeps it among them. By default one replica at a time takes a topic.
 	EveryReplica bool
@@ -59,10 +63,18 @@ type customCarrier struct {
 	subscriptions intake.Subscriptions
 }
 
-func (c *customCarrier) Publisher() message.Publisher { return c.custom.Publisher }
+func (c *customCarrier) Publisher() message.Publisher {
+	if c.custom.Topic != "" {
+		return intake.SharedPublisher{Publisher: c.custom.Publisher, Topic: c.custom.Topic}
+	}
+	return c.custom.Publisher
+}
 
 func (c *customCarrier) Receive(ctx context.Context, topics []string) (wait func(), err error) {
 	source := intake.Source{Name: c.name, Subscriber: c.custom.Subscriber, Topics: topics, EveryReplica: c.custom.EveryReplica}
+	if c.custom.Topic != "" {
+		source.Topics, source.Shared = []string{c.custom.Topic}, true
+	}
 	return c.subscriptions.Wait, c.in.Follow(ctx, &c.subscriptions, source)
 }
 

@@ -70,9 +70,6 @@ func newWorld(t *testing.T, road string) *world {
 		t: t, road: road, pool: testenv.Connect(t, database(t)), tune: func(*transport.Config) {},
 		topic: unique + ".order-placed", other: unique + ".order-paid", service: "shipping-" + unique,
 	}
-	if road == transport.AMQP {
-		w.cleanUpBroker()
-	}
 	require.NoError(t, pgmill.Migrate(t.Context(), w.pool))
 	_, err := w.pool.Exec(t.Context(), `create table effects (n serial, consumer text, id text)`)
 	require.NoError(t, err)

@@ -1,23 +1,26 @@
-// Command nats forwards an outbox into NATS JetStream, a transport that pgmill
-// knows only as a message.Publisher. It embeds the NATS server, and starts a
-// Postgres of its own unless DATABASE_URL names a server.
+// Command nats registers NATS JetStream as a transport, and sends events over it
+// from an outbox to a handler. It embeds the NATS server, and starts a Postgres of
+// its own unless DATABASE_URL names a server.
 package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"io"
 	"log"
 	"os"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/outboxforwarder"
+	"github.com/pgmill/pgmill/transport"
 )
 
 func main() {
@@ -44,45 +47,60 @@ func run() error {
 	}
 	defer pool.Close()
 
-	got, err := roundTrip(ctx, pool, []byte(`{"order": "o-1"}`), []byte(`{"order": "o-2"}`))
-	for _, msg := range got {
-		fmt.Printf("from JetStream: %s %s\n", msg.UUID, msg.Payload)
+	natsURL, stop, err := startServer()
+	if err != nil {
+		return err
 	}
-	return err
+	defer stop()
+
+	err = transport.Register("jetstream", func(_ context.Context, _ *pgxpool.Pool, config transport.Config, logger watermill.LoggerAdapter) (transport.Custom, error) {
+		return openJetStream(natsURL, "events", config.Service, logger)
+	})
+	if err != nil {
+		return err
+	}
+	return ship(ctx, pool, os.Stdout, "o-1", "o-2")
 }
 
-// roundTrip writes payloads to the outbox, and returns what JetStream then delivers.
-func roundTrip(ctx context.Context, pool *pgxpool.Pool, payloads ...[]byte) (got []*message.Message, err error) {
-	dir, err := os.MkdirTemp("", "pgmill-nats")
-	if err != nil {
-		return nil, err
-	}
-	defer os.RemoveAll(dir)
-	broker, err := startBroker(dir)
-	if err != nil {
-		return nil, err
-	}
-	defer broker.close()
+const topic = "ordering.order-placed"
 
-	if err := write(ctx, pool, payloads); err != nil {
-		return nil, err
+// ship places orders, and runs a service until it has handled them.
+func ship(ctx context.Context, pool *pgxpool.Pool, out io.Writer, orders ...string) error {
+	if err := place(ctx, pool, orders); err != nil {
+		return err
 	}
-	forwarder, err := outboxforwarder.NewForwarder(pool, outboxforwarder.Config{
-		Destinations: []outboxforwarder.Destination{{Name: "nats", Publisher: broker.publisher}},
-	}, nil)
+	t, err := transport.Open(ctx, pool, transport.Config{Service: "shipping", Transport: "jetstream"}, nil)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	ctx, stop := context.WithCancel(ctx)
-	ended := make(chan error)
-	go func() { ended <- forwarder.Run(ctx) }()
-	got, err = broker.read(ctx, len(payloads))
-	stop()
-	return got, errors.Join(err, <-ended)
+	defer t.Close()
+	forwarder, err := t.NewForwarder()
+	if err != nil {
+		return err
+	}
+	defer forwarder.Close()
+	router, err := message.NewRouter(message.RouterConfig{}, nil)
+	if err != nil {
+		return err
+	}
+
+	ctx, done := context.WithCancel(ctx)
+	defer done()
+	router.AddConsumerHandler("ship", topic, t.Subscriber(), func(msg *message.Message) error {
+		_, err := fmt.Fprintf(out, "shipping %s\n", msg.Payload)
+		if string(msg.Payload) == orders[len(orders)-1] {
+			done()
+		}
+		return err
+	})
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return t.Run(ctx, router) })
+	group.Go(func() error { return forwarder.Run(ctx) })
+	return group.Wait()
 }
 
-// write commits the payloads to the outbox, under one key.
-func write(ctx context.Context, pool *pgxpool.Pool, payloads [][]byte) error {
+// place commits the orders to the outbox, under one key.
+func place(ctx context.Context, pool *pgxpool.Pool, orders []string) error {
 	if err := pgmill.Migrate(ctx, pool); err != nil {
 		return err
 	}
@@ -91,8 +109,8 @@ func write(ctx context.Context, pool *pgxpool.Pool, payloads [][]byte) error {
 		return err
 	}
 	return pgmill.InTx(ctx, pool, func(ctx context.Context, _ pgx.Tx) error {
-		for _, payload := range payloads {
-			msg := message.NewMessageWithContext(ctx, "", payload)
+		for _, order := range orders {
+			msg := message.NewMessageWithContext(ctx, "", []byte(order))
 			msg.Metadata.Set("aggregateId", "customer-1")
 			if err := outbox.Publish(topic, msg); err != nil {
 				return err

@@ -2,34 +2,53 @@ package main
 
 import (
 	"context"
-	"fmt"
+	"log"
+	"os"
+	"strings"
 	"testing"
-	"time"
 
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/internal/transporttest"
+	"github.com/pgmill/pgmill/transport"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+// urlVariable also reaches the replicas that the suite runs as processes.
+const urlVariable = "TEST_NATS_URL"
 
-func TestMessagesReachJetStreamInOrderAndByteForByte(t *testing.T) {
-	payloads := [][]byte{
-		[]byte(`{"lines": [],  "a":1, "a":2, "huge": 123456789012345678901234567890123456789}`),
-		{0, 0xff},
+func TestMain(m *testing.M) {
+	err := transport.Register("jetstream", func(_ context.Context, pool *pgxpool.Pool, config transport.Config, logger watermill.LoggerAdapter) (transport.Custom, error) {
+		// Each test has a database, and so a stream, of its own.
+		return openJetStream(os.Getenv(urlVariable), pool.Config().ConnConfig.Database, config.Service, logger)
+	})
+	if err != nil {
+		log.Fatal(err)
 	}
-	for i := range 200 {
-		payloads = append(payloads, fmt.Append(nil, i))
-	}
-	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
-	defer cancel()
+	testenv.Main(m)
+}
 
-	got, err := roundTrip(ctx, testenv.Pool(t), payloads...)
+func serve(t *testing.T) {
+	url, stop, err := startServer()
 	require.NoError(t, err)
-	for i, payload := range payloads {
-		require.Equal(t, payload, []byte(got[i].Payload))
-		require.NotEmpty(t, got[i].UUID)
-		require.Equal(t, got[i].UUID, got[i].Metadata.Get("messageId"))
-		require.Equal(t, "customer-1", got[i].Metadata.Get("aggregateId"))
-	}
+	t.Cleanup(stop)
+	t.Setenv(urlVariable, url)
+}
+
+func TestOrdersAreShippedInOrder(t *testing.T) {
+	serve(t)
+	ctx, cancel := context.WithTimeout(t.Context(), transporttest.Patience)
+	defer cancel()
+	var out strings.Builder
+
+	require.NoError(t, ship(ctx, testenv.Pool(t), &out, "o-1", "o-2"))
+
+	require.Equal(t, "shipping o-1\nshipping o-2\n", out.String())
+}
+
+func TestSuite(t *testing.T) {
+	serve(t)
+	transporttest.Run(t, transporttest.Subject{Transport: "jetstream", DropsUnrouted: true})
 }

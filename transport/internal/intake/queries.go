@@ -1,6 +1,6 @@
 package intake
 
-// In all statements $1 is the service and $2 the source.
+// In all statements $1 is the service, and in those on intakes $2 is the source.
 
 // takeSQL writes the token $4, if the lease is $3's. A source that has no need of
 // a lease has the empty owner.
@@ -26,3 +26,9 @@ const acquireSQL = `
 const renewSQL = `
 	update {{schema}}.intakes set lease_until = now() + $4::bigint * interval '1 microsecond'
 	where service = $1::text and source = $2::text and owner = $3::text`
+
+const wantedSQL = `
+	select n from unnest($2::text[], $3::timestamptz[]) with ordinality as m (topic, sent, n)
+	where m.topic = '' or exists (
+		select from {{schema}}.handlers as h where h.service = $1::text and h.topic = m.topic and (h.gone_at is null or h.gone_at > m.sent))
+	order by n`

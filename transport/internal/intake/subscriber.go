@@ -36,6 +36,8 @@ type Source struct {
 	Topics     []string
 	// ByName queues a message under its name header, if it has one, and not its topic.
 	ByName bool
+	// Shared says that a topic carries those of all services, as SharedPublisher sends them.
+	Shared bool
 	// EveryReplica subscribes without a lease. Replicas that share a topic store its
 	// messages out of order, so by default one at a time subscribes.
 	EveryReplica bool
@@ -213,6 +215,9 @@ func (f *follower) settle(ctx context.Context, stream *Stream, messages []*messa
 		}
 		// watermill-amqp makes up such a message when it loses its queue.
 		err = errors.Join(err, stream.bury(ctx, d, "the subscriber delivered a message with no id, metadata or payload"))
+	}
+	if err == nil && f.Shared {
+		batch, err = stream.wanted(ctx, batch)
 	}
 	if err == nil {
 		err = stream.Store(ctx, batch)
