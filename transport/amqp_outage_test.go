@@ -63,7 +63,7 @@ func TestAMQPQuorumKeepsOrderThroughARestart(t *testing.T) {
 
 func TestAMQPBacklogStaysInTheBrokerAndInOrder(t *testing.T) {
 	w := onAMQP(t)
-	const total = 6000
+	const total = 7000
 	w.Tune = func(c *transport.Config) { c.AMQP.Quorum = true }
 	w.pauseQueue()
 	r := w.Open(w.Service).On(w.Topic, tt.Apply("unused")).Consume()

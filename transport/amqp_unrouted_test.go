@@ -1,6 +1,7 @@
 package transport_test
 
 import (
+	"context"
 	"strconv"
 	"sync"
 	"testing"
@@ -89,6 +90,26 @@ func TestAMQPSubscriberFetchesWhatAStoppedPublisherKeptInItsDatabase(t *testing.
 	w.Open(w.Service).On(w.Topic, tt.Collect(got)).Consume()
 
 	expectNumbers(t, got, 0, 20)
+}
+
+func TestAMQPLockedUnroutedMessageHoldsUpOnlyItsTopic(t *testing.T) {
+	w := onAMQP(t)
+	publisher := w.Open(w.Service + "-billing").Publisher()
+	require.NoError(t, publisher.Publish(w.Topic, sequence(2, 4)...))
+	require.NoError(t, publisher.Publish(w.Other, sequence(0, 1)...))
+	tx, err := w.Pool.Begin(t.Context())
+	require.NoError(t, err)
+	defer tx.Rollback(context.Background())
+	_, err = tx.Exec(t.Context(), `select from pgmill.amqp_unrouted where msg_id = 1 for update`)
+	require.NoError(t, err)
+	got := make(chan *message.Message, 8)
+	w.Open(w.Service).On(w.Topic+","+w.Other, tt.Collect(got)).Consume()
+
+	require.NoError(t, publisher.Publish(w.Other, sequence(1, 2)...))
+	expectNumbers(t, got, 0, 2)
+	require.NoError(t, tx.Rollback(t.Context()))
+
+	expectNumbers(t, got, 2, 4)
 }
 
 func TestAMQPCarriesOverTheEarlierVersionsQueues(t *testing.T) {

@@ -34,7 +34,9 @@ func openJetStream(url, stream, service string, logger watermill.LoggerAdapter) 
 		s.positions, err = s.js.CreateKeyValue(&nats.KeyValueConfig{Bucket: stream})
 	}
 	if err == nil {
-		custom.Publisher, err = wnats.NewPublisherWithNatsConn(conn, wnats.PublisherPublishConfig{Marshaler: marshaler}, logger)
+		custom.Publisher, err = wnats.NewPublisherWithNatsConn(conn, wnats.PublisherPublishConfig{
+			Marshaler: marshaler, SubjectCalculator: wnats.DefaultSubjectCalculator,
+		}, logger)
 	}
 	if err != nil {
 		conn.Close()

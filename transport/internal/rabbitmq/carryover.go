@@ -13,6 +13,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/wire"
+	"github.com/pgmill/pgmill/transport/internal/intake"
 )
 
 const (
@@ -83,7 +84,9 @@ func (b *Broker) empty(ctx context.Context, queue string, insert func(*pgx.Batch
 		return true, err
 	}
 	defer l.close()
-	defer context.AfterFunc(ctx, l.abort)()
+	longer, cancel := intake.Lingering(ctx) // What is committed still has to be acked.
+	defer cancel()
+	defer context.AfterFunc(longer, l.abort)()
 	ch, err := l.channel()
 	if err != nil {
 		return true, err
@@ -103,7 +106,7 @@ func (b *Broker) empty(ctx context.Context, queue string, insert func(*pgx.Batch
 			return tx.SendBatch(ctx, batch).Close()
 		})
 		if err == nil && last > 0 {
-			err = ch.Ack(last, true)
+			err = cmp.Or(ch.Ack(last, true), ctx.Err())
 		}
 	}
 	if err != nil {

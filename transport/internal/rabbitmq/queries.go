@@ -32,17 +32,21 @@ const linesSQL = lines + `
 	select service, exchange, msg_id from line where service = $1::text or broker = $2::text and topic = any($3::text[]) order by msg_id`
 
 // nextSQL returns the oldest $4 rows below id $3 of some lines, cut off after $5 bytes.
+// It locks them, since a row that could not be deleted would be sent again and again.
 const nextSQL = `
 	select msg_id, exchange, topic, headers::text, message from (
 		select *, sum(octet_length(message)) over (order by msg_id rows between unbounded preceding and 1 preceding) as before
 		from unnest($1::text[], $2::text[]) as line (publisher, target), lateral (
 			select * from {{schema}}.amqp_unrouted
 			where service = publisher and exchange = target and reason is null and msg_id < $3::bigint
-			order by msg_id limit $4::int) as u
+			order by msg_id limit $4::int for update nowait) as u
 		order by msg_id limit $4::int) as sized
 	where coalesce(before, 0) < $5::bigint order by msg_id`
 
 const sentSQL = `delete from {{schema}}.amqp_unrouted where msg_id = any($1::bigint[])`
+
+// lazyCommitSQL is for a transaction that has only locked rows.
+const lazyCommitSQL = `select set_config('synchronous_commit', 'off', true)`
 
 const refusedSQL = `update {{schema}}.amqp_unrouted set reason = $2::text where msg_id = $1::bigint`
 

@@ -8,9 +8,11 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -114,7 +116,10 @@ func (b *Broker) release(ctx context.Context, held map[string]bool) error {
 				more, err = b.releaseSome(ctx, tx, flowing, below, limit, held)
 				return err
 			})
-			if err != nil {
+			switch {
+			case pgerr.Code(err) == pgerrcode.LockNotAvailable: // The newest line is the likeliest cause.
+				held[flowing[len(flowing)-1].Exchange], more = true, true
+			case err != nil:
 				return err
 			}
 			flowing = slices.DeleteFunc(flowing, func(l line) bool { return held[l.Exchange] })
@@ -174,7 +179,11 @@ func (b *Broker) releaseSome(ctx context.Context, tx pgx.Tx, from []line, below 
 			held[p.exchange] = held[p.exchange] || errors.Is(p.result, errUnsent)
 		}
 	}
-	batch.Queue(b.in.Schema.SQL(sentSQL), sent)
+	if len(sent) > 0 {
+		batch.Queue(b.in.Schema.SQL(sentSQL), sent)
+	} else {
+		batch.Queue(lazyCommitSQL)
+	}
 	return true, tx.SendBatch(ctx, batch).Close()
 }
 

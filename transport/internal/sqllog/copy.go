@@ -82,23 +82,23 @@ func (l *Log) keepCopying(ctx context.Context, outage *retry.Outage) {
 	defer watcher.Close()
 	look := time.NewTicker(lookEvery)
 	defer look.Stop()
-	for unchecked := copyRows; ctx.Err() == nil; {
-		if unchecked >= copyRows {
+	// The queue is asked for room after each batch's worth of the log, whichever replica copied that.
+	var askedAt, end int64
+	for behind := true; ctx.Err() == nil; {
+		if behind || end >= askedAt+copyRows || end < askedAt {
 			if err := l.in.Queue.AwaitRoom(ctx); err != nil {
 				outage.Wait(ctx, err)
 				continue
 			}
-			unchecked = 0
+			askedAt = end
 		}
-		found, passed, end, err := l.copy(ctx)
+		found, passed, last, err := l.copy(ctx)
 		if err != nil {
 			outage.Wait(ctx, err)
 			continue
 		}
 		outage.Over()
-		if unchecked += passed; passed < found || found == copyRows {
-			unchecked = copyRows
-		} else if passed == 0 {
+		if end, behind = last, passed < found || found == copyRows; passed == 0 {
 			watcher.Arm(wake.Position{After: end})
 			select {
 			case <-watcher.Signals():
