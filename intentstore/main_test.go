@@ -29,19 +29,19 @@ const (
 
 // A world is a migrated database with a table for handlers' effects.
 type world struct {
-	t     *testing.T
+	t     testing.TB
 	url   string
 	pool  *pgxpool.Pool
 	store *intentstore.Store
 	log   *testenv.Recorder
 }
 
-func newWorld(t *testing.T, tune ...func(*pgxpool.Config)) *world {
+func newWorld(t testing.TB, tune ...func(*pgxpool.Config)) *world {
 	t.Helper()
 	return newWorldAt(t, testenv.URL(t), tune...)
 }
 
-func newWorldAt(t *testing.T, url string, tune ...func(*pgxpool.Config)) *world {
+func newWorldAt(t testing.TB, url string, tune ...func(*pgxpool.Config)) *world {
 	t.Helper()
 	w := &world{t: t, url: url, log: testenv.Logger(t)}
 	w.pool = testenv.Connect(t, w.url, tune...)
@@ -159,6 +159,13 @@ func (w *world) effects() (ids []string) {
 	return ids
 }
 
+// awaitEffects waits until there are as many effects as ids, and expects those.
+func (w *world) awaitEffects(ids ...string) {
+	w.t.Helper()
+	testenv.Eventually(w.t, "the effect of "+ids[len(ids)-1], func() bool { return len(w.effects()) >= len(ids) })
+	require.Equal(w.t, ids, w.effects())
+}
+
 // drained waits until every intent has completed or is kept.
 func (w *world) drained() {
 	w.t.Helper()
@@ -185,7 +192,7 @@ func (w *world) awaitGone(id string) {
 	})
 }
 
-func receive[T any](t *testing.T, from <-chan T) (value T) {
+func receive[T any](t testing.TB, from <-chan T) (value T) {
 	t.Helper()
 	select {
 	case value = <-from:

@@ -33,12 +33,15 @@ type reading struct {
 
 type model struct {
 	*world
-	random   *rand.Rand
-	began    time.Time
-	intents  map[string]*modelled
-	readings []reading
-	latest   map[string]reading
-	moves    int
+	random  *rand.Rand
+	began   time.Time
+	intents map[string]*modelled
+	// timers holds the days until each scheduled command is due.
+	timers     map[string]int
+	dispatcher *intentstore.Runner
+	readings   []reading
+	latest     map[string]reading
+	moves      int
 	// effective counts, for each operation, the calls that changed something and those refused.
 	effective map[string][2]int
 }
@@ -52,11 +55,13 @@ func TestStoreFollowsItsStateMachine(t *testing.T) {
 				world: newWorld(t), random: rand.New(rand.NewPCG(seed, 7)), began: time.Now().Truncate(time.Second),
 				intents: map[string]*modelled{}, latest: map[string]reading{}, effective: map[string][2]int{},
 			}
+			m.timers, m.dispatcher = map[string]int{}, m.runner(intentstore.Config{})
 			steps := []func(){
 				m.record, m.record, m.claim, m.claim, m.claim, m.takeOver, m.takeOver, m.renew,
 				m.fail, m.conflict, m.giveBack, m.keep, m.complete, m.giveAgain, m.giveAgain, m.discard,
+				m.record, m.scheduleLater, m.cancel, m.passDay,
 			}
-			for range 500 {
+			for range 600 {
 				if len(m.readings) == 0 {
 					m.record()
 				} else {
@@ -64,7 +69,7 @@ func TestStoreFollowsItsStateMachine(t *testing.T) {
 				}
 				m.compare()
 			}
-			require.Len(t, m.effective, 11)
+			require.Len(t, m.effective, 15)
 			for op, counts := range m.effective {
 				require.NotContains(t, counts, 0, "%s should have been both accepted and refused", op)
 			}
@@ -120,10 +125,64 @@ func (m *model) move(i *modelled) {
 func (m *model) record() {
 	id, age := m.id(), time.Duration(m.random.IntN(3))*2*time.Hour
 	require.NoError(m.t, m.store.Record(m.t.Context(), intentstore.Command{ID: id, Topic: topic, RecordedAt: m.began.Add(-age)}))
+	delete(m.timers, id)
 	if fresh := m.intents[id] == nil; m.expect("record", fresh, fresh) {
 		m.intents[id] = &modelled{state: intentstore.Pending, attempts: 1, age: age}
 		delete(m.latest, id)
 	}
+}
+
+// withdraw checks the result of a call that replaces or cancels a command, and
+// reports whether it took effect.
+func (m *model) withdraw(op, id string, err error) bool {
+	running := m.intents[id] != nil && m.intents[id].state == intentstore.Running
+	if m.expect(op, !running, m.accepted(err, intentstore.ErrStarted)) {
+		delete(m.intents, id)
+		delete(m.timers, id)
+	}
+	return !running
+}
+
+// target returns an id, and often that of a running command.
+func (m *model) target() string {
+	id := m.id()
+	if i := m.intents[id]; i == nil || i.state != intentstore.Running {
+		return m.id()
+	}
+	return id
+}
+
+func (m *model) scheduleLater() {
+	id, days := m.target(), 1+m.random.IntN(2)
+	if m.withdraw("schedule", id, m.dispatcher.Publish(topic, later(m.t.Context(), id, "", time.Duration(days)*day))) {
+		m.timers[id] = days
+	}
+}
+
+func (m *model) cancel() {
+	id := m.target()
+	there := m.intents[id] != nil || m.timers[id] > 0
+	found, err := m.dispatcher.Cancel(m.t.Context(), id)
+	if m.withdraw("cancel", id, err) {
+		m.expect("find", there, found)
+	}
+}
+
+func (m *model) passDay() {
+	m.advance(day)
+	released, err := m.store.ReleaseTimers(m.t.Context())
+	require.NoError(m.t, err)
+	due := false
+	for _, id := range slices.Sorted(maps.Keys(m.timers)) {
+		if m.timers[id]--; m.timers[id] == 0 {
+			intent, err := m.store.Get(m.t.Context(), id)
+			require.NoError(m.t, err)
+			m.intents[id], due = &modelled{state: intentstore.Pending, attempts: 1, age: m.began.Sub(intent.RecordedAt)}, true
+			delete(m.timers, id)
+			delete(m.latest, id)
+		}
+	}
+	m.expect("release", due, released)
 }
 
 func (m *model) claim() {
@@ -238,6 +297,10 @@ func (m *model) compare() {
 	order := slices.SortedFunc(maps.Keys(m.intents), func(a, b string) int {
 		return cmp.Or(cmp.Compare(m.intents[b].age, m.intents[a].age), cmp.Compare(a, b))
 	})
+	var timers map[string]int
+	require.NoError(t, m.pool.QueryRow(t.Context(), `
+		select coalesce(jsonb_object_agg(id, ceil(date_part('epoch', due_at - now()) / 86400)), '{}') from pgmill.intent_timers`).Scan(&timers))
+	require.Equal(t, m.timers, timers)
 	stored, err := m.store.List(t.Context(), intentstore.Filter{})
 	require.NoError(t, err)
 	require.Equal(t, order, idsOf(stored))
@@ -257,7 +320,7 @@ func (m *model) compare() {
 		m.readings = append(m.readings, m.latest[got.ID])
 	}
 
-	wantDue := slices.DeleteFunc(order, func(id string) bool { return m.isKept(id) || m.intents[id].age == 0 || m.intents[id].moves > 0 })
+	wantDue := slices.DeleteFunc(order, func(id string) bool { return m.isKept(id) || m.intents[id].age <= 0 || m.intents[id].moves > 0 })
 	due, err := m.store.Due(t.Context(), time.Hour, 2)
 	require.NoError(t, err)
 	require.ElementsMatch(t, wantDue[:min(len(wantDue), 2)], idsOf(due))

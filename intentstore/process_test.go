@@ -26,7 +26,7 @@ const childGrace = 1500 * time.Millisecond
 func init() { testenv.RegisterChild("worker", worker) }
 
 // worker handles commands, and stops at the point that its second argument names
-// until it gets SIGUSR1.
+// until it gets SIGUSR1. A third argument is a schedule for it to declare.
 func worker(args []string) error {
 	ctx, point := context.Background(), args[1]
 	proceed := make(chan os.Signal, 1)
@@ -72,6 +72,11 @@ func worker(args []string) error {
 		}
 		return err
 	})).AddMiddleware(around)
+	if len(args) > 2 {
+		if err := r.Schedule(recurring(args[2], "")); err != nil {
+			return err
+		}
+	}
 	fmt.Println("ready")
 	return router.Run(ctx)
 }
