@@ -2,6 +2,8 @@ package intentstore_test
 
 import (
 	"context"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -15,21 +17,32 @@ import (
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
-// deliverCut delivers a hand-over to a worker that calls cut once it has the handler's connection.
-func (w *world) deliverCut(url string, handOver *message.Message, cut func(context.Context, *pgx.Conn) error) {
-	type delivering struct{}
+// beforeTakeOver is a tracer that is called before a hand-over's first round trip.
+type beforeTakeOver func(context.Context, *pgx.Conn)
+
+func (f beforeTakeOver) TraceBatchStart(ctx context.Context, conn *pgx.Conn, data pgx.TraceBatchStartData) context.Context {
+	if slices.ContainsFunc(data.Batch.QueuedQueries, func(q *pgx.QueuedQuery) bool { return strings.Contains(q.SQL, "take_over_intent") }) {
+		f(ctx, conn)
+	}
+	return ctx
+}
+
+func (beforeTakeOver) TraceBatchQuery(context.Context, *pgx.Conn, pgx.TraceBatchQueryData) {}
+func (beforeTakeOver) TraceBatchEnd(context.Context, *pgx.Conn, pgx.TraceBatchEndData)     {}
+func (beforeTakeOver) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData)     {}
+func (beforeTakeOver) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	return ctx
+}
+
+func hangUp(ctx context.Context, conn *pgx.Conn) { _ = conn.Close(ctx) }
+
+// deliverCut delivers a hand-over to a worker that calls cut before it takes it over.
+func (w *world) deliverCut(url string, handOver *message.Message, cut beforeTakeOver) {
 	worker := w.through(url, func(c *pgxpool.Config) {
 		c.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec
-		c.PrepareConn = func(ctx context.Context, conn *pgx.Conn) (bool, error) {
-			if ctx.Value(delivering{}) == nil {
-				return true, nil
-			}
-			return true, cut(ctx, conn)
-		}
+		c.ConnConfig.Tracer = cut
 	}).runner(intentstore.Config{})
-	msg := handOver.Copy()
-	msg.SetContext(context.WithValue(w.t.Context(), delivering{}, true))
-	_, err := worker.PublishingHandler(consumer(func(*message.Message) error { return pgmill.Permanent(errBoom) }))(msg)
+	_, err := worker.PublishingHandler(consumer(func(*message.Message) error { return pgmill.Permanent(errBoom) }))(handOver.Copy())
 	require.NoError(w.t, err)
 }
 
@@ -47,7 +60,7 @@ func TestRepeatedHandOverThatCannotBeginLeavesTheRunningOneAlone(t *testing.T) {
 	}()
 	receive(t, g.reached)
 
-	w.deliverCut(w.url, handOver, func(ctx context.Context, conn *pgx.Conn) error { return conn.Close(ctx) })
+	w.deliverCut(w.url, handOver, hangUp)
 	g.open()
 	require.NoError(t, receive(t, done))
 	assert.Equal(t, []string{"a"}, w.effects())
@@ -61,10 +74,16 @@ func TestHandOverThatCannotBeginIsMadeAgainOnTheSameAttempt(t *testing.T) {
 	r := w.runner(intentstore.Config{Transport: transport, MaxAttempts: 1})
 	w.dispatch(r, "", "a")
 
-	w.deliverCut(w.url, receive(t, sent), func(ctx context.Context, conn *pgx.Conn) error { return conn.Close(ctx) })
-	w.deliverCut(proxy.URL(), receive(t, sent), func(context.Context, *pgx.Conn) error {
-		proxy.CutAtCommit() // Of the take-over.
-		return nil
+	w.deliverCut(w.url, receive(t, sent), hangUp)
+	// The take-over commits, and its reply is lost.
+	w.deliverCut(proxy.URL(), receive(t, sent), func(context.Context, *pgx.Conn) {
+		proxy.SetDelay(patience)
+		go func() {
+			w.await("a", intentstore.Running)
+			proxy.Cut()
+			proxy.SetDelay(0)
+			proxy.Resume()
+		}()
 	})
 	_, err := r.PublishingHandler(consumer(apply))(receive(t, sent).Copy())
 	require.NoError(t, err)

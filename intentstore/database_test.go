@@ -227,7 +227,7 @@ func TestPoolFromNew2RunsLightAndHeavyCommands(t *testing.T) {
 	w := newWorld(t)
 	other := *w
 	var err error
-	other.pool, err = pgxpool.New2(t.Context(), w.url)
+	other.pool, err = pgxpool.New2(t.Context(), w.url, pgxpool.Options{})
 	require.NoError(t, err)
 	t.Cleanup(other.pool.Close)
 	heavy := command(t.Context(), "heavy", "")

@@ -14,8 +14,18 @@
 // each aggregate's turn to one command, and queues the others out of its own
 // way. It hands each claim to a subscription of the runner or to a transport.
 //
-// The middleware takes the hand-over over, which succeeds once for each claim,
-// runs the handler in a transaction, and deletes the intent in that transaction.
+// The worker takes the hand-over over, which succeeds once for each claim, runs
+// the handler in a transaction, and deletes the intent in that transaction.
 // The stamp of the claim fences every write, so a worker whose lease has lapsed
 // and been claimed by another changes nothing.
+//
+// # Time and limits
+//
+// A command that is due later waits in a table of timers, which no claim reads.
+// A resumer moves it among the intents when its time has come. A recurring one is
+// recorded by whichever runner first moves its schedule on to the next occurrence.
+//
+// Runners record their policies in the database. A claim of a limited topic takes
+// a slot there, and slots are counted under the resumers' lock, so limits hold
+// across processes and a command that has none stays unclaimed.
 package intentstore

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/components/cqrs"
@@ -89,6 +90,64 @@ func Example() {
 
 	fmt.Println("shipped", <-shipped)
 	// Output: shipped o-1
+}
+
+func ExampleRunner_Handler() {
+	ctx := context.Background()
+	pool := examplePool(ctx)
+	defer pool.Close()
+	router, err := message.NewRouter(message.RouterConfig{}, watermill.NopLogger{})
+	check(err)
+	charge := func(msg *message.Message) error {
+		return intentstore.SetResult(msg.Context(), []byte("receipt for "+string(msg.Payload)))
+	}
+
+	runner, err := intentstore.NewRunner(pool, intentstore.Config{}, nil)
+	check(err)
+	defer runner.Close()
+	router.AddConsumerHandler("charge", "charges", runner, runner.Handler(charge))
+
+	check(runner.SetPolicy("charges", intentstore.Policy{MaxAttempts: 10, Timeout: 5 * time.Second, Rate: 5}))
+	defer start(ctx, router)()
+
+	receipt, err := runner.Call(ctx, "charges", message.NewMessage(watermill.NewUUID(), []byte("o-1")))
+	check(err)
+	fmt.Println(string(receipt))
+	// Output: receipt for o-1
+}
+
+func ExampleRunner_Cancel() {
+	ctx := context.Background()
+	pool := examplePool(ctx)
+	defer pool.Close()
+	runner, err := intentstore.NewRunner(pool, intentstore.Config{}, nil)
+	check(err)
+	defer runner.Close()
+
+	msg := message.NewMessageWithContext(ctx, "trial:42", []byte(`{"user": 42}`))
+	intentstore.After(msg, 14*24*time.Hour)
+	check(runner.Publish("end-trial", msg))
+
+	found, err := runner.Cancel(ctx, "trial:42")
+	check(err)
+	fmt.Println(found)
+	// Output: true
+}
+
+func ExampleRunner_Schedule() {
+	ctx := context.Background()
+	pool := examplePool(ctx)
+	defer pool.Close()
+	runner, err := intentstore.NewRunner(pool, intentstore.Config{}, nil)
+	check(err)
+	defer runner.Close()
+
+	err = runner.Schedule(intentstore.Schedule{
+		Name: "invoices", Spec: "0 3 * * *", Zone: "Europe/Paris",
+		Topic: "run-invoices", Message: message.NewMessage("", []byte(`{}`)),
+	})
+	fmt.Println(err)
+	// Output: <nil>
 }
 
 func Example_transport() {

@@ -17,7 +17,7 @@ import (
 )
 
 var errNoHandler = errors.New("no handler has wanted this command: no cqrs.CommandProcessor accepted it. " +
-	"If its handler is a plain function, add that to the router as runner.Handler(fn)")
+	"If its handler is a plain function, add that to the router as runner.Handler(fn); if it is a processor's, add runner.Middleware last")
 
 // unwantedPasses is after how many offers in vain a command is logged. A few are
 // usual where handlers share a topic.

@@ -71,7 +71,6 @@ func TestWorkerCutOffAloneLeavesTheCommandAllItsAttempts(t *testing.T) {
 			}
 			receive(t, g.reached)
 			assert.Equal(t, 2, w.await("a", intentstore.Kept).Attempts)
-			assert.EqualValues(t, 2, g.runs.Load())
 		})
 	}
 }

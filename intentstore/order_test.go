@@ -113,6 +113,7 @@ func TestBacklogBehindOneAggregateIsQueuedOutOfTheWay(t *testing.T) {
 	counts, err := w.store.Count(t.Context(), intentstore.Filter{State: intentstore.Queued})
 	require.NoError(t, err)
 	assert.Equal(t, 9999, counts.Open)
+	g.open()
 }
 
 func TestAggregateGoesOnIfNobodyPassedItsTurnOn(t *testing.T) {

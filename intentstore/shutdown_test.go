@@ -33,7 +33,14 @@ func TestShutdownLetsRunningCommandsFinishAndStartsNoOther(t *testing.T) {
 			}
 			router, err := message.NewRouter(message.RouterConfig{}, watermill.NopLogger{})
 			require.NoError(t, err)
-			handler := router.AddConsumerHandler("handler", topic, from, r.Handler(func(msg *message.Message) error {
+			delivered := make(chan context.Context, 2)
+			router.AddMiddleware(func(next message.HandlerFunc) message.HandlerFunc {
+				return func(msg *message.Message) ([]*message.Message, error) {
+					delivered <- msg.Context()
+					return next(msg)
+				}
+			})
+			router.AddConsumerHandler("handler", topic, from, r.Handler(func(msg *message.Message) error {
 				return errors.Join(g.apply(msg), r.Publish("other", command(pgmill.WithoutTx(msg.Context()), "follow-up", "")))
 			}))
 			ctx, cancel := context.WithCancel(t.Context())
@@ -55,7 +62,7 @@ func TestShutdownLetsRunningCommandsFinishAndStartsNoOther(t *testing.T) {
 					stopped <- router.Close()
 				}
 			}()
-			receive(t, handler.Stopped())
+			receive(t, receive(t, delivered).Done())
 			g.open()
 			require.NoError(t, errors.Join(receive(t, stopped), receive(t, stopped), r.Close()))
 			assert.Equal(t, []string{"running"}, w.effects())

@@ -1,11 +1,13 @@
 package transport_test
 
 import (
+	"context"
 	"errors"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/components/cqrs"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -41,12 +43,26 @@ func TestEventHandlerDispatchesCommandsOnTheSameRouter(t *testing.T) {
 			return apply("commands")(msg)
 		}))
 		r.router.AddConsumerHandler("notify", "notify", runner, runner.Handler(func(*message.Message) error { return nil }))
+		processor, err := cqrs.NewCommandProcessorWithConfig(r.router, cqrs.CommandProcessorConfig{
+			GenerateSubscribeTopic: func(cqrs.CommandProcessorGenerateSubscribeTopicParams) (string, error) { return "typed", nil },
+			SubscriberConstructor:  func(cqrs.CommandProcessorSubscriberConstructorParams) (message.Subscriber, error) { return runner, nil },
+			Marshaler:              cqrs.JSONMarshaler{},
+		})
+		require.NoError(t, err)
+		type ping struct{}
+		typed, err := processor.AddHandler(cqrs.NewCommandHandler("ping", func(context.Context, *ping) error { return nil }))
+		require.NoError(t, err)
+		typed.AddMiddleware(runner.Middleware)
 		r.start()
 
 		w.commit(w.topic, event("placed", "o-1"))
 		w.awaitEffects("commands", "charge")
-		_, err := runner.Call(t.Context(), "notify", message.NewMessage("uses no transaction", nil))
+		msg, err := cqrs.JSONMarshaler{}.Marshal(ping{})
 		require.NoError(t, err)
+		for _, topic := range []string{"notify", "typed"} {
+			_, err = runner.Call(t.Context(), topic, msg)
+			require.NoError(t, err, "a handler that uses no transaction completes")
+		}
 	})
 }
 
