@@ -181,7 +181,7 @@ func (a *attempt) handle(ctx context.Context, msg *message.Message, current *han
 		defer cancel()
 	}
 	if a.policy.Rate > 0 {
-		a.runner.resumer.starting(a.HandOver, a.policy.period())
+		defer a.runner.resumer.starting(a.HandOver, a.policy.period())()
 	}
 	err := failure.Safe(a.handler.inTx.Run(ctx, a.tx, msg, a.runner.config.Outbox))
 	accepted := current.accepted.Load()

@@ -26,7 +26,7 @@ const (
 	maxPause      = 8 * time.Millisecond
 
 	// startMargin is how long a handler is given to begin before a rate's period starts.
-	startMargin = 25 * time.Millisecond
+	startMargin = 100 * time.Millisecond
 )
 
 // The resumer hands over what is due: new commands, retries, the next command
@@ -83,16 +83,22 @@ func (s *resumer) free(aggregates ...string) {
 	}
 }
 
-// starting says that a handler under a rate is about to begin. Its period is
-// counted from a little later, so that no delay on the way can bring two starts
-// closer than the rate allows. Should this be lost, it is counted from the end.
-func (s *resumer) starting(h HandOver, period time.Duration) {
-	time.AfterFunc(min(period/10, startMargin), func() {
+// starting says that a handler under a rate is about to begin. Its period is counted
+// from when it has returned, or from a little later than now if that is sooner. So
+// no delay on the way brings two starts closer than the rate allows.
+func (s *resumer) starting(h HandOver, period time.Duration) (returned func()) {
+	report := func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.started = append(s.started, start{h, period})
 		s.wake()
-	})
+	}
+	timer := time.AfterFunc(min(period/4, startMargin), report)
+	return func() {
+		if timer.Stop() {
+			report()
+		}
+	}
 }
 
 func (s *resumer) take() (freed []string, started []start) {

@@ -78,7 +78,8 @@ func NewRunner(pool *pgxpool.Pool, config Config, logger watermill.LoggerAdapter
 		_ = store.Close()
 		return nil, err
 	}
-	heavyPool, err := sidepool.Like(pool, config.HeavyConcurrency)
+	// Handlers leave one connection of a pool free, which is then never opened.
+	heavyPool, err := sidepool.Like(pool, config.HeavyConcurrency+1)
 	if err != nil {
 		_ = store.Close()
 		return nil, err
