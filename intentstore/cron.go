@@ -50,7 +50,7 @@ func parseCalendar(spec, zone string) (c calendar, err error) {
 		}
 		return c, nil
 	}
-	parsed, err := cron.NewParser(cronSyntax).WithMaxSearchYears(cronSearchYears).Parse(spec)
+	parsed, err := cron.MustNewParser(cronSyntax).WithMaxSearchYears(cronSearchYears).Parse(spec)
 	if err != nil {
 		return c, failure.Config("Spec", "%.64q is not a cron expression: %v", spec, err)
 	}
