@@ -36,10 +36,13 @@ type Publisher struct {
 	// database is the installation's Address. service and home are set by ForService.
 	database, service string
 	home              pgmq.Queue
+	expectsReader     atomic.Bool
+	noted             atomic.Int64
 
-	view   atomic.Pointer[view]
-	topics memo.Map[string, *route]
-	queues memo.Map[pgmq.Queue, *target]
+	view    atomic.Pointer[view]
+	reading chan struct{} // Holds a value while the view is read.
+	topics  memo.Map[string, *route]
+	queues  memo.Map[pgmq.Queue, *target]
 
 	// Each Publish holds mu for reading, so that Close can wait for them.
 	mu     sync.RWMutex
@@ -59,7 +62,7 @@ func NewPublisher(pool *pgxpool.Pool, config PublisherConfig, logger watermill.L
 	if err != nil {
 		return nil, err
 	}
-	p := &Publisher{pool: pool, side: side, database: in.Address, config: config, logger: orNop(logger), fixed: fixed}
+	p := &Publisher{pool: pool, side: side, database: in.Address, config: config, logger: orNop(logger), fixed: fixed, reading: make(chan struct{}, 1)}
 	p.calls = gather.Gatherer[*call]{Lanes: 2, MaxWeight: 4 << 20, Pool: pool, Flush: gather.Together(p.flush)}
 	if !config.DisableStartupCheck {
 		if err := p.verify(context.Background()); err != nil {

@@ -117,18 +117,19 @@ func names(queues []pgmq.Queue) (names []string) {
 // ForService is for package transport, which calls it before the first Publish.
 // The publisher then records where the service's topics go, for the doctor.
 //
-// With Topics, home is the service's own queue or empty. If it exists and its
-// reader has never recorded what it wants, it gets a copy of every message.
-func (p *Publisher) ForService(service, home string) (err error) {
+// With Topics, home is the service's own queue or empty. Until its reader has
+// bound it, it gets a copy of every message, provided that it exists or that
+// expectReader has been called.
+func (p *Publisher) ForService(service, home string) (expectReader func(), err error) {
 	if p.service = service; home != "" {
 		p.home, err = pgmq.ParseQueue("Queue", home)
 	}
-	return err
+	return func() { p.expectsReader.Store(true) }, err
 }
 
 // note records, the first time, that the service publishes the route's topic.
 func (p *Publisher) note(ctx context.Context, r *route) {
-	if p.service == "" || p.config.QueuesFor != nil || r.noted.Load() || r.noted.Swap(true) {
+	if p.service == "" || p.config.QueuesFor != nil || r.noted.Load() || r.noted.Swap(true) || p.noted.Add(1) > pgmq.MaxPublications {
 		return
 	}
 	publication := pgmq.Publication{Service: p.service, Topic: r.topic, Queues: names(p.fixed)}

@@ -27,9 +27,10 @@ var errStale = errors.New("the bindings have changed")
 type view struct {
 	*pgmq.Routes
 	// home is the zero Queue unless the service's own gets a copy of everything.
-	home    pgmq.Queue
-	choices memo.Map[string, *choice]
-	usable  sync.Map // The queues that have been looked at.
+	home          pgmq.Queue
+	expectsReader bool
+	choices       memo.Map[string, *choice]
+	usable        sync.Map // The queues that have been looked at.
 
 	// caughtUp says that no message which these bindings match can still turn up
 	// as unrouted.
@@ -48,22 +49,30 @@ type choice struct {
 // forget has the bindings read again, unless they have been since v.
 func (p *Publisher) forget(v *view) { p.view.CompareAndSwap(v, nil) }
 
-func (p *Publisher) currentView(ctx context.Context) (*view, error) {
-	if v := p.view.Load(); v != nil {
+func (p *Publisher) currentView(ctx context.Context) (v *view, err error) {
+	expectsReader := p.expectsReader.Load()
+	if v = p.view.Load(); v != nil && v.expectsReader == expectsReader {
 		return v, nil
+	}
+	select {
+	case p.reading <- struct{}{}:
+		defer func() { <-p.reading }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if newer := p.view.Load(); newer != nil && newer != v {
+		return newer, nil
 	}
 	routes, err := pgmq.ReadRoutes(ctx, p.side)
 	if err != nil {
 		return nil, err
 	}
-	v := &view{Routes: routes}
+	v = &view{Routes: routes, expectsReader: expectsReader}
 	if p.home != (pgmq.Queue{}) && !routes.Knows(p.home) {
-		shape, err := p.home.Look(ctx, p.side)
-		if err != nil {
-			return nil, err
-		}
-		if shape.Exists {
+		if _, err := p.home.Ensure(ctx, p.side, pgmq.Writing, expectsReader && !p.config.DisableQueueCreation); err == nil {
 			v.home = p.home
+		} else if expectsReader || !errors.Is(err, ErrQueueMissing) {
+			return nil, err
 		}
 	}
 	v.caughtUp.Store(!routes.CanMove())

@@ -25,9 +25,10 @@ import (
 // send to named queues instead.
 type pgmqCarrier struct {
 	inPostgres
-	pool      *pgxpool.Pool
-	logger    watermill.LoggerAdapter
-	publisher *pgmqpubsub.Publisher
+	pool         *pgxpool.Pool
+	logger       watermill.LoggerAdapter
+	publisher    *pgmqpubsub.Publisher
+	expectReader func()
 
 	sending    pgmqpubsub.PublisherConfig
 	subscriber pgmqpubsub.SubscriberConfig
@@ -44,7 +45,7 @@ func openPGMQ(_ context.Context, s site) (_ carrier, err error) {
 	if s.config.name() == PGMQQueue {
 		home = r.subscriber.Queue
 	}
-	if err := r.publisher.ForService(s.config.Service, home); err != nil {
+	if r.expectReader, err = r.publisher.ForService(s.config.Service, home); err != nil {
 		return nil, errors.Join(err, r.publisher.Close())
 	}
 	return r, nil
@@ -75,6 +76,14 @@ func (c Config) pgmq() (pgmqpubsub.PublisherConfig, pgmqpubsub.SubscriberConfig)
 
 func (r *pgmqCarrier) Publisher() message.Publisher { return r.publisher }
 func (r *pgmqCarrier) Close() error                 { return r.publisher.Close() }
+
+// expectHandlers says that the service will consume. On pgmq-queue its handlers
+// then get what it publishes before they first run, whoever else is subscribed.
+func (t *Transport) expectHandlers() {
+	if onPGMQ, ok := t.carrier.(*pgmqCarrier); ok {
+		onPGMQ.expectReader()
+	}
+}
 
 // check fails if the service cannot read its queue, or that is another's. It also
 // records where the service publishes, for the doctor.

@@ -110,6 +110,16 @@ func TestStoppedServiceMissesNothingThatOthersHandle(t *testing.T) {
 	w.awaitNumbered("billing", 0, 5)
 }
 
+func TestServiceGetsItsOwnEarlyEventsBesideAnother(t *testing.T) {
+	w := onDefaults(t)
+	w.open("billing").applying(w, "billing").consume()
+	accounts := w.open("accounts").applying(w, "accounts")
+	accounts.publishNumbered(0, 5)
+	accounts.consume().publishNumbered(5, 10)
+	w.awaitNumbered("billing", 0, 10)
+	w.awaitNumbered("accounts", 0, 10)
+}
+
 func TestOwnQueueThatWasNeverBoundStillGetsTheServicesEvents(t *testing.T) {
 	w := onDefaults(t)
 	// This is how a service that only ever used its own queue has left it.

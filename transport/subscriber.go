@@ -27,12 +27,17 @@ const remindAfter = 30 * time.Second
 //
 // Under Run, a handler is recorded by its name in the router. Otherwise replicas
 // only know how many handlers each topic has; see [Transport.NamedSubscriber].
-func (t *Transport) Subscriber() message.Subscriber { return subscriber{Transport: t} }
+func (t *Transport) Subscriber() message.Subscriber { return t.subscriber(nil) }
 
 // NamedSubscriber is [Transport.Subscriber] for one handler, which is recorded
 // under name. Every replica and every release must give it the same one.
 func (t *Transport) NamedSubscriber(name string) message.Subscriber {
-	return subscriber{t, fanout.Named(name)}
+	return t.subscriber(fanout.Named(name))
+}
+
+func (t *Transport) subscriber(names fanout.Names) subscriber {
+	t.expectHandlers()
+	return subscriber{t, names}
 }
 
 type subscriber struct {
@@ -86,6 +91,7 @@ func (t *Transport) SubscribeBatch(name string, topics []string, handle func(mes
 	if err := checkTopics(topics); err != nil {
 		return err
 	}
+	t.expectHandlers()
 	return t.hub.SubscribeBatch(name, topics, handle)
 }
 
@@ -100,6 +106,6 @@ func (t *Transport) Receive(router *message.Router, receiver *inboxmiddleware.Re
 	t.receivers = append(t.receivers, receiver)
 	name := "pgmill.receiver." + strconv.Itoa(len(t.receivers))
 	t.mu.Unlock()
-	router.AddConsumerHandler(name, topic, subscriber{t, receiver.Consumers}, receiver.HandleBound)
+	router.AddConsumerHandler(name, topic, t.subscriber(receiver.Consumers), receiver.HandleBound)
 	return nil
 }

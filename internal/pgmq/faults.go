@@ -63,8 +63,12 @@ type Publication struct {
 	Queues []string
 }
 
-// Note records a publication, and that the service's other topics go the same
-// way. It does nothing for a role that cannot write the record.
+// MaxPublications is how many topics are recorded for a service, which may make
+// them up as it goes.
+const MaxPublications = 256
+
+// Note records a publication, and forgets those of the service that went
+// elsewhere. It does nothing for a role that cannot write the record.
 func (p Publication) Note(ctx context.Context, db *sidepool.Pool, create bool) error {
 	l, err := openRecord(ctx, db, create)
 	if err != nil && !errors.Is(err, ErrUnusable) {
@@ -74,8 +78,11 @@ func (p Publication) Note(ctx context.Context, db *sidepool.Pool, create bool) e
 		return nil
 	}
 	b := change()
-	b.Queue(`delete from `+recordTable+` where message->>'kind' = 'publication' and message->>'service' = $1::text
-		and coalesce(message->'queues', '[]') <> to_jsonb(coalesce($2::text[], '{}'))`, p.Service, p.Queues)
+	b.Queue(`delete from `+recordTable+` where msg_id in (
+		select msg_id from (
+			select msg_id, message, row_number() over (order by vt desc) as age from `+recordTable+`
+			where message->>'kind' = 'publication' and message->>'service' = $1::text) as own
+		where age >= $3::int or coalesce(message->'queues', '[]') <> to_jsonb(coalesce($2::text[], '{}')))`, p.Service, p.Queues, MaxPublications)
 	put(b, []entry{{Kind: kindPublication, Service: p.Service, Topic: failure.Storable(p.Topic), Queues: p.Queues}}, "true")
 	return send(ctx, db, b)
 }

@@ -49,13 +49,18 @@ type entry struct {
 	Queues  []string `json:"queues,omitempty"`
 }
 
+// id is negative for an entry that has no bearing on routes.
 func (e entry) id() int64 {
 	about := []string{string(e.Kind), e.Queue, e.Pattern, e.Topic}
 	if e.Kind == kindPublication {
 		about[1] = e.Service
 	}
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q", about))
-	return int64(binary.BigEndian.Uint64(sum[:]) >> 11) //nolint:gosec // 53 bits, which are exact in JSON.
+	id := int64(binary.BigEndian.Uint64(sum[:]) >> 11) // 53 bits, which are exact in JSON.
+	if e.Kind == kindPublication {
+		return -id
+	}
+	return id
 }
 
 // put queues the statement that writes entries, which must differ. An entry that

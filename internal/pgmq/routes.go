@@ -64,7 +64,7 @@ func (l layout) versionSQL() string {
 		native = `(select bit_xor(hashtextextended(pattern || ' ' || queue_name, 0)) from ` + bindingsTable + `)`
 	}
 	if l.readsRecord() {
-		record = `(select bit_xor(msg_id) from ` + recordTable + `)`
+		record = `(select bit_xor(msg_id) from ` + recordTable + ` where msg_id > 0)`
 	}
 	if l.unrouted.Kind == "" {
 		record += `, ` + absent(Unrouted.Table())
