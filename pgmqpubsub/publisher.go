@@ -11,13 +11,11 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/gather"
 	"github.com/pgmill/pgmill/internal/memo"
-	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/txctx"
@@ -144,36 +142,10 @@ func (p *Publisher) publish(ctx context.Context, tx *txctx.Tx, r *route, msgs []
 		}
 	}
 	p.note(ctx, r)
-	for dropped := false; ; {
-		if p.config.Topics {
-			err = p.chooseQueues(ctx, tx, c)
-		} else {
-			err = p.ensureQueues(ctx, c)
-		}
-		if err == nil && tx != nil {
-			err = p.sendIn(ctx, tx, c)
-		} else if err == nil {
-			err = p.calls.Do(ctx, c, size)
-		}
-		switch {
-		case err == nil:
-			return p.result(ctx, c)
-		case errors.Is(err, errStale):
-			p.forget(c.view)
-		case pgerr.Code(err) == pgerrcode.UndefinedTable:
-			// A queue was dropped since it was last used.
-			p.forget(c.view)
-			for _, part := range c.parts {
-				part.target.exists.Store(false)
-			}
-			if tx != nil || dropped {
-				return fmt.Errorf("%w: %w", ErrQueueMissing, err)
-			}
-			dropped = true
-		default:
-			return err
-		}
+	if err := p.send(ctx, tx, c, size); err != nil {
+		return err
 	}
+	return p.result(ctx, c)
 }
 
 // prepare checks and encodes everything before the database sees any of it.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -43,6 +44,8 @@ type call struct {
 	view     *view
 	guard    *pgmq.Guard
 	unrouted bool
+	// When the transaction first asked a guard, and first one that locks Unrouted.
+	asked, locked time.Time
 }
 
 type part struct {

@@ -2,6 +2,8 @@ package pgmqpubsub
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -39,6 +41,45 @@ func newPlan(calls ...*call) (pl plan) {
 		pl.inserts = part.target.sender.Append(pl.inserts, part.rows)
 	}
 	return pl
+}
+
+// send chooses a call's queues and writes it, and starts over if they have changed.
+func (p *Publisher) send(ctx context.Context, tx *txctx.Tx, c *call, size int) (err error) {
+	for dropped, stale := false, false; ; {
+		if p.config.Topics {
+			err = p.chooseQueues(ctx, tx, c)
+		} else {
+			err = p.ensureQueues(ctx, c)
+		}
+		if err == nil && tx != nil {
+			err = p.sendIn(ctx, tx, c)
+		} else if err == nil {
+			err = p.calls.Do(ctx, c, size)
+		}
+		switch {
+		case errors.Is(err, errStale):
+			p.forget(c.view)
+			if stale && tx == nil {
+				// The bindings keep changing, which cannot hold up a transaction: see ask.
+				return txctx.Run(ctx, p.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(ctx context.Context, _ pgx.Tx) error {
+					return p.send(ctx, txctx.From(ctx), c, size)
+				})
+			}
+			stale = true
+		case pgerr.Code(err) == pgerrcode.UndefinedTable:
+			// A queue was dropped since it was last used.
+			p.forget(c.view)
+			for _, part := range c.parts {
+				part.target.exists.Store(false)
+			}
+			if tx != nil || dropped {
+				return fmt.Errorf("%w: %w", ErrQueueMissing, err)
+			}
+			dropped = true
+		default:
+			return err
+		}
+	}
 }
 
 // sendIn writes a call in the caller's transaction, in which its guard has been asked.

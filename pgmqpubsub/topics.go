@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
 
@@ -26,6 +27,8 @@ var errStale = errors.New("the bindings have changed")
 // view is one reading of the bindings.
 type view struct {
 	*pgmq.Routes
+	// readAt is when the reading began.
+	readAt time.Time
 	// home is the zero Queue unless the service's own gets a copy of everything.
 	home          pgmq.Queue
 	expectsReader bool
@@ -63,11 +66,12 @@ func (p *Publisher) currentView(ctx context.Context) (v *view, err error) {
 	if newer := p.view.Load(); newer != nil && newer != v {
 		return newer, nil
 	}
+	readAt := time.Now()
 	routes, err := pgmq.ReadRoutes(ctx, p.side)
 	if err != nil {
 		return nil, err
 	}
-	v = &view{Routes: routes, expectsReader: expectsReader}
+	v = &view{Routes: routes, readAt: readAt, expectsReader: expectsReader}
 	if p.home != (pgmq.Queue{}) && !routes.Knows(p.home) {
 		if _, err := p.home.Ensure(ctx, p.side, pgmq.Writing, expectsReader && !p.config.DisableQueueCreation); err == nil {
 			v.home = p.home
@@ -136,7 +140,7 @@ func (p *Publisher) chooseQueues(ctx context.Context, tx *txctx.Tx, c *call) (er
 		return err
 	}
 	if tx != nil {
-		behind, err := p.ask(ctx, tx, v, ch, open)
+		behind, err := p.ask(ctx, tx, c, ch, open)
 		if err != nil {
 			return err
 		}
@@ -179,14 +183,24 @@ func (p *Publisher) ensureChosen(ctx context.Context, v *view, ch *choice) error
 // ask runs a choice's guard in the caller's transaction. It also reports whether
 // that transaction has unrouted messages of its own which are bound by now.
 // Nobody can move those before it commits, so the next ones go behind them.
-func (p *Publisher) ask(ctx context.Context, tx *txctx.Tx, v *view, ch *choice, open []pgmq.Writer) (behind bool, err error) {
+func (p *Publisher) ask(ctx context.Context, tx *txctx.Tx, c *call, ch *choice, open []pgmq.Writer) (behind bool, err error) {
 	var exist bool
 	var current *bool
 	var process int64
 	if err := tx.QueryRow(ctx, ch.guard.Ask.SQL, ch.guard.Ask.Args...).Scan(&exist, &current, &process); err != nil {
 		return false, err
 	}
-	if current == nil {
+	// A view that was read during this call will do, whatever has changed since.
+	v, since := c.view, &c.asked
+	if ch.unrouted {
+		since = &c.locked
+	}
+	if since.IsZero() {
+		*since = time.Now()
+	}
+	if v.readAt.After(*since) {
+		current = new(true)
+	} else if current == nil {
 		current = new(false)
 		if *current, err = v.Current(ctx, p.side); err != nil {
 			return false, err

@@ -196,6 +196,34 @@ func TestMessageThatCommitsAfterTheBindingNeedsNoOtherToFollow(t *testing.T) {
 	receive(t, msgs).Ack()
 }
 
+func TestOpenTransactionNoticesTheFirstBindingEver(t *testing.T) {
+	eitherWay(t, func(t *testing.T, pool *pgxpool.Pool) {
+		pub := newPublisher(t, pool, pubConfig{Topics: true, Unrouted: pgmqpubsub.RefuseUnrouted})
+		ctx, tx := begin(t, pool, pgx.ReadCommitted)
+		require.ErrorIs(t, pub.Publish(topic, under(ctx, keyed("1", ""))), pgmqpubsub.ErrUnrouted)
+		bind(t, pool, "late", topic)
+		require.NoError(t, pub.Publish(topic, under(ctx, keyed("2", ""))))
+		require.NoError(t, tx.Commit(ctx))
+		assert.Equal(t, []string{"2"}, queued(t, pool, "late"))
+	})
+}
+
+func TestBindingsThatNeverRestDoNotHoldUpAPublish(t *testing.T) {
+	t.Parallel()
+	owner := withTopics(t)
+	bind(t, owner, "shop", topic)
+	pool := testenv.Connect(t, owner.Config().ConnString(), func(c *pgxpool.Config) {
+		c.PrepareConn = func(ctx context.Context, _ *pgx.Conn) (bool, error) {
+			_, err := owner.Exec(ctx, `insert into pgmq.topic_bindings values (gen_random_uuid(), 'shop')`)
+			return true, err
+		}
+	})
+	pub := newPublisher(t, pool, pubConfig{Topics: true})
+	require.NoError(t, pub.Publish(topic, keyed("1", "")))
+	require.NoError(t, pub.Publish("unwanted", keyed("2", "")))
+	assert.Equal(t, [][]string{{"1"}, {"2"}}, [][]string{queued(t, owner, "shop"), queued(t, owner, "unrouted")})
+}
+
 func TestOldSnapshotStillReachesANewBinding(t *testing.T) {
 	eitherWay(t, func(t *testing.T, pool *pgxpool.Pool) {
 		bind(t, pool, "early", topic)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
@@ -58,7 +59,7 @@ type Routes struct {
 }
 
 // versionSQL is a short text that changes when the routes or the layout do.
-func (l layout) versionSQL() string {
+func (l layout) versionSQL(absent func(table string) string) string {
 	native, record := absent(bindingsTable), absent(recordTable)
 	if l.native {
 		native = `(select bit_xor(hashtextextended(pattern || ' ' || queue_name, 0)) from ` + bindingsTable + `)`
@@ -96,7 +97,7 @@ func (r *Routes) read(ctx context.Context, db *sidepool.Pool) (same bool, err er
 	// The version comes first, so that a change after it makes the routes stale.
 	// The record comes before pgmq's table, to which bindings move from it.
 	b := sidepool.NewBatch()
-	b.Queue(`select ` + r.layout.versionSQL() + `, not ` + absent(bindingsTable) + `, not ` + absent(recordTable) + `, not ` + absent(Unrouted.Table())).
+	b.Queue(`select ` + r.layout.versionSQL(absent) + `, not ` + absent(bindingsTable) + `, not ` + absent(recordTable) + `, not ` + absent(Unrouted.Table())).
 		QueryRow(sidepool.Into(&r.version, &native, &record, &unrouted))
 	if r.layout.readsRecord() {
 		b.Queue(`select message::text from ` + recordTable + ` where jsonb_typeof(message) = 'object'`).Query(r.readEntries)
@@ -196,8 +197,16 @@ func (r *Routes) Knows(q Queue) bool {
 
 // Current reports whether the routes are still as they were read.
 func (r *Routes) Current(ctx context.Context, db *sidepool.Pool) (bool, error) {
-	version, err := texts(ctx, db, `select `+r.layout.versionSQL())
+	version, err := texts(ctx, db, `select `+r.layout.versionSQL(absent))
 	return err == nil && version[0] == r.version, err
+}
+
+// unseen is absent for the middle of a transaction, where to_regclass may answer
+// from a cache that has not heard of a new table.
+func unseen(table string) string { return unseenSQL(queue.Literal(table)) }
+
+func unseenSQL(table string) string {
+	return `not exists (select from pg_catalog.pg_class where relnamespace = 'pgmq'::regnamespace and relname = (parse_ident(` + table + `))[2]::name)`
 }
 
 // Guard holds the statements with which a sender makes sure, in its transaction,
@@ -224,10 +233,11 @@ func (r *Routes) Guard(queues []Queue) Guard {
 			lock = `with locked as (insert into ` + q.Table() + ` (vt) select now() where false) `
 		}
 	}
-	current := r.layout.versionSQL() + ` = $1::text`
 	return Guard{
-		Assert: Statement{lock + `select (case when ` + current + ` then null else 'pgmill: the bindings have changed; sending again' end)::int`, []any{r.version}},
-		Ask: Statement{lock + `select not exists (select from unnest($2::text[]) as name where to_regclass(name) is null),
-			case when current_setting('transaction_isolation') like 'read %' then ` + current + ` end, pg_backend_pid()`, []any{r.version, tables}},
+		Assert: Statement{lock + `select (case when ` + r.layout.versionSQL(absent) + ` = $1::text
+			then null else 'pgmill: the bindings have changed; sending again' end)::int`, []any{r.version}},
+		Ask: Statement{lock + `select not exists (select from unnest($2::text[]) as name where case when to_regclass(name) is null then ` + unseenSQL(`name`) + ` end),
+			case when current_setting('transaction_isolation') like 'read %' then ` + r.layout.versionSQL(unseen) + ` = $1::text end,
+			pg_backend_pid()`, []any{r.version, tables}},
 	}
 }
