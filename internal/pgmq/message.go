@@ -3,6 +3,7 @@ package pgmq
 import (
 	"encoding/base64"
 	"fmt"
+	"strconv"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/tidwall/gjson"
@@ -19,10 +20,16 @@ const (
 	hEncoding = wire.OwnPrefix + "encoding"
 	// hBytes is the exact text of a JSON payload that was not declared as JSON.
 	hBytes = wire.OwnPrefix + "bytes"
+	// hSize is the length of a body that Postgres may compress. Only by unpacking
+	// it could a reader find that out.
+	hSize = wire.OwnPrefix + "size"
 	// hRoutingKey is what an unrouted message is to be routed by.
 	hRoutingKey = wire.OwnPrefix + "routing-key"
 	hTopic      = queue.TopicHeader
 )
+
+// sizedFrom is below the size at which Postgres starts to compress a row.
+const sizedFrom = 1024
 
 // Row is a message ready to be sent. Empty Headers are stored as null.
 type Row struct {
@@ -60,6 +67,9 @@ func (e *Encoder) Encode(msg *message.Message) (Row, error) {
 	if e.Bare {
 		return row, nil
 	}
+	if len(row.Body) > sizedFrom {
+		own = append(own, hSize, strconv.Itoa(len(row.Body)))
+	}
 	if e.Topic != "" && e.Topic != msg.Metadata[wire.Name] {
 		own = append(own, hTopic, failure.Storable(e.Topic))
 	}
@@ -73,8 +83,10 @@ func (e *Encoder) Encode(msg *message.Message) (Row, error) {
 func (q Queue) Stored(shape Shape) queue.Queue {
 	stored := queue.Queue{
 		Name: q.name, Table: q.Table(), Archive: q.archive(), Mine: "true", Topic: `''`, SharesIDs: true,
-		Body:     `message::text`,
-		BodySize: feed.SizeOf("message"), Unpack: unpack,
+		Body: `message::text`,
+		BodySize: `case when pg_column_compression(message) is not null and headers->>'` + hSize + `' ~ '^[0-9]{1,10}$'
+			then (headers->>'` + hSize + `')::bigint else ` + feed.SizeOf("message") + ` end`,
+		Unpack: unpack,
 	}
 	if shape.LastRead {
 		stored.OnClaim, stored.Copied = ", last_read_at = now()", ", last_read_at"
