@@ -10,12 +10,12 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/failure"
-	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
-const sentHeader = wire.OwnPrefix + "sent"
+// These are named as Watermill names its own, since a message may have metadata with pgmill's usual prefix.
+const topicHeader, sentHeader = "_pgmill_topic", "_pgmill_sent"
 
 // SharedPublisher sends every message on one topic, with its own in a header.
 // Watermill keeps order only within a topic.
@@ -31,7 +31,7 @@ func (p SharedPublisher) Publish(topic string, messages ...*message.Message) err
 		id := wire.ID(msg)
 		marked[i] = message.NewMessageWithContext(msg.Context(), id, msg.Payload)
 		maps.Copy(marked[i].Metadata, wire.Outgoing(msg, id))
-		marked[i].Metadata[queue.TopicHeader], marked[i].Metadata[sentHeader] = topic, now
+		marked[i].Metadata[topicHeader], marked[i].Metadata[sentHeader] = topic, now
 	}
 	return p.Publisher.Publish(p.Topic, marked...)
 }
@@ -43,10 +43,10 @@ func (s *Stream) wanted(ctx context.Context, batch []Delivery) ([]Delivery, erro
 	topics, sent := make([]string, len(batch)), make([]time.Time, len(batch))
 	for i, d := range batch {
 		msg := d.detached()
-		topics[i] = failure.Storable(cmp.Or(msg.Metadata[queue.TopicHeader], msg.Metadata[wire.Name]))
+		topics[i] = failure.Storable(cmp.Or(msg.Metadata[topicHeader], msg.Metadata[wire.Name]))
 		sent[i], _ = time.Parse(time.RFC3339Nano, msg.Metadata[sentHeader])
 		msg.Metadata = maps.Clone(msg.Metadata)
-		delete(msg.Metadata, queue.TopicHeader)
+		delete(msg.Metadata, topicHeader)
 		delete(msg.Metadata, sentHeader)
 		batch[i].Topic, batch[i].Message = topics[i], msg
 	}
