@@ -32,5 +32,5 @@ func KeyIn(header string) string {
 
 // SizeOf estimates the text of a jsonb column without unpacking it, and errs high.
 func SizeOf(column string) string {
-	return `coalesce(pg_column_size(` + column + `)::bigint * case when pg_column_compression(` + column + `) is null then 1 else 100 end, 0)`
+	return `coalesce(pg_column_size(` + column + `)::bigint * case pg_column_compression(` + column + `) when 'lz4' then 255 when 'pglz' then 100 else 1 end, 0)`
 }
