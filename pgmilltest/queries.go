@@ -3,7 +3,6 @@ package pgmilltest
 import (
 	"github.com/pgmill/pgmill/internal/intents"
 	"github.com/pgmill/pgmill/internal/queue"
-	"github.com/pgmill/pgmill/internal/wire"
 )
 
 // leased is the condition that a row of the queue is in a handler's hands.
@@ -24,10 +23,8 @@ const (
 			union all select vt from {{schema}}.queue where not ` + leased + `
 		) as times (at) where at > now() and at < now() + interval '200 years'`
 
-	// advanceSQL drops the header with the real time, for which the queue would wait.
 	advanceSQL = `with delayed as (
-			update {{schema}}.outbox set due_at = due_at - $1::bigint * interval '1 microsecond', headers = headers - '` + wire.DelayedUntil + `'
-			where due_at > now())
+			update {{schema}}.outbox set due_at = due_at - $1::bigint * interval '1 microsecond' where due_at > now())
 		update {{schema}}.queue set vt = vt - $1::bigint * interval '1 microsecond' where vt > now() and not ` + leased
 
 	inHandSQL = `select coalesce(string_agg(name, ', '), 'no message') from (

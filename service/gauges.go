@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/telemetry"
 	"github.com/pgmill/pgmill/transport"
 )
@@ -48,7 +49,9 @@ func (s *Service) levels(ctx context.Context) (levels []telemetry.Level, err err
 	read(admin.Filter{Service: own}, func(p admin.Place) bool { return p.Store != admin.Intents && p.Service == own })
 	read(admin.Filter{Store: admin.Intents, Schema: s.config.Intents.Schema}, func(p admin.Place) bool { return p.Service == "" || p.Service == own })
 	if own != "" {
-		read(admin.Filter{States: []admin.State{admin.Unrouted}}, func(p admin.Place) bool { return p.Service == "" && p.Counts[admin.Unrouted] > 0 })
+		read(admin.Filter{States: []admin.State{admin.Unrouted}}, func(p admin.Place) bool {
+			return p.Counts[admin.Unrouted] > 0 && (p.Service == "" || p.Name == pgmq.Unrouted.String())
+		})
 	}
 	// A command with nothing waiting is reported too, so that an alert can end.
 	for topic := range s.registry.commands {

@@ -19,6 +19,7 @@ import (
 	"github.com/pgmill/pgmill/admin"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/service"
+	"github.com/pgmill/pgmill/transport"
 )
 
 // gauges returns those above zero, by "gauge system name state".
@@ -61,8 +62,9 @@ func TestGaugesAndTheOperatorSeeWhatWaitsAndWhatWasSetAside(t *testing.T) {
 	otel.SetMeterProvider(metric.NewMeterProvider(metric.WithReader(reader)))
 	defer otel.SetMeterProvider(noop.NewMeterProvider())
 
-	pool, ctx := database(t), t.Context()
-	svc, other := open(t, pool, named("billing")), open(t, pool, named("crm"))
+	pool, ctx, config := database(t), t.Context(), named("billing")
+	config.Transport = transport.PGMQTopics
+	svc, other := open(t, pool, config), open(t, pool, transport.Config{Service: "crm", Transport: transport.Local})
 	service.On(svc, "welcome", func(_ context.Context, e *SignedUp) error {
 		if e.ID == "bad" {
 			return pgmill.Permanent(errors.New("never"))
