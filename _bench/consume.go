@@ -89,10 +89,28 @@ func drainLarge(t *trial) {
 }
 
 func drainUnderSnapshot(t *trial) {
-	tx := must(t.pool(1).BeginTx(t.ctx, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}))(t)
+	tx := t.oldSnapshot()
 	defer func() { t.check(tx.Rollback(t.ctx)) }()
-	must(tx.Exec(t.ctx, `select count(*) from orders`))(t)
 	drain(1)(t)
+}
+
+func (t *trial) oldSnapshot() pgx.Tx {
+	tx := must(t.pool(1).BeginTx(t.ctx, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}))(t)
+	must(tx.Exec(t.ctx, `select count(*) from orders`))(t)
+	return tx
+}
+
+// drainAndDelete is drain without the archive.
+func drainAndDelete(t *trial) {
+	t.fillPgmq(t.n, nil)
+	sub, c := must(pgmqpubsub.NewSubscriber(t.pool(1), pgmqpubsub.SubscriberConfig{DeleteOnAck: true}, quiet))(t), t.tally(true)
+	t.closeLater(sub)
+	t.timed(func() {
+		t.route(c.handle, nil, sub)
+		c.wait()
+		t.check(sub.Close())
+	})
+	t.expect(fmt.Sprintf(`select %d - count(*) from pgmq.q_bench`, t.n))
 }
 
 // obstruct stores n messages with a header, which are never to be handled. Most

@@ -2,9 +2,10 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"runtime"
-	"runtime/metrics"
+	"os"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -52,33 +53,46 @@ func idle(b *bench, name string) error {
 	return err
 }
 
-// memory reports the most live heap that a drain adds.
-func memory(b *bench, name string) error {
-	for _, c := range []struct{ backlog, body int }{{30_000, 256}, {300_000, 256}, {80, 1 << 20}, {240, 1 << 20}} {
-		var peak atomic.Uint64
-		_, err := b.play(pgmillOn(c.backlog, func(t *trial) {
-			t.fillPgmq(t.n, nil)
-			tally, sub := t.tally(true), t.pgmqSubscriber(t.pool(1), 0)
-			before := liveHeap()
-			t.background(func(ctx context.Context) error {
-				for ; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
-					peak.Store(max(peak.Load()+before, liveHeap()) - before)
-				}
-				return nil
-			})
-			t.consume(tally, tally.handle, nil, sub)
-		}), shape{body: c.body, keys: b.shape.keys})
-		if err != nil {
+// idleQueues reports what 2,000 idle queues cost the database, and how soon a message in one is handled.
+func idleQueues(b *bench, name string) error {
+	const queues, settle, watch = 2000, 10 * time.Second, 12 * time.Second
+	_, err := b.play(pgmillOn(20, func(t *trial) {
+		pool, s := t.pool(4, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["application_name"] = "idle" }), t.stopwatch()
+		sub := t.pgmqSubscriber(pool, 0)
+		t.spread(4, queues-1, func(i int) error {
+			_, err := sub.Subscribe(t.ctx, fmt.Sprint("idle_", i))
 			return err
-		}
-		fmt.Printf("%s backlog=%d body=%d peak=%.0fMiB\n", name, c.backlog, c.body, float64(peak.Load())/(1<<20))
-	}
-	return nil
+		})
+		t.route(s.handle, nil, sub)
+		time.Sleep(settle)
+		before := t.backendTime()
+		time.Sleep(watch)
+		share := float64(t.backendTime()-before) / float64(watch)
+		s.trickle(pool, t.pgmqPublisher(pool))
+		fmt.Printf("%s queues=%d core=%.0f%% pickup=%v\n", name, queues, 100*share, duration(t.result))
+	}), b.shape)
+	return err
 }
 
-func liveHeap() uint64 {
-	runtime.GC()
-	sample := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
-	metrics.Read(sample)
-	return sample[0].Value.Uint64()
+// backendTime returns how long the trial's sessions, ended ones too, have been busy.
+func (t *trial) backendTime() time.Duration {
+	return time.Millisecond * time.Duration(t.count(`select active_time::bigint from pg_stat_database where datname = current_database()`))
+}
+
+// forwardLarge reports the peak resident memory of `pgmill forward` on the largest messages.
+func forwardLarge(b *bench, name string) error {
+	_, err := b.play(pgmillOn(12, func(t *trial) {
+		forward := t.forwardCommand()
+		t.fillOutbox()
+		t.check(forward.Start())
+		t.untilForwarded()
+		// Its resource usage would include this program's memory, from before the exec.
+		_, peak, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", forward.Process.Pid)))(t)), "VmHWM:")
+		var kilobytes int
+		must(fmt.Sscan(peak, &kilobytes))(t)
+		t.check(errors.Join(forward.Cancel(), forward.Wait()))
+		t.expectQueued()
+		fmt.Printf("%s body=16MiB resident=%dMB\n", name, kilobytes/1000)
+	}), shape{body: 16<<20 - 1024, keys: b.shape.keys})
+	return err
 }

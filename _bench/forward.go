@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -49,24 +48,11 @@ func forwardToPgmq(t *trial) {
 	t.expectQueued()
 }
 
-// openTransport opens a service with a queue that no other trial has used.
-func (t *trial) openTransport(pool *pgxpool.Pool, name string, concurrency int) *transport.Transport {
-	config := transport.Config{Service: fmt.Sprintf("bench-%.8s", watermill.NewUUID()), Transport: name}
-	config.Consumer.Concurrency = concurrency
-	config.Receiver.Concurrency = concurrency
-	if name == transport.AMQP {
-		config.AMQP.URL = transport.Secret(t.amqpURL())
-		t.later(func() { t.resetBroker(config.Service) })
-	}
-	tr := must(transport.Open(t.ctx, pool, config, quiet))(t)
-	t.closeLater(tr)
-	return tr
-}
-
 func forwardToAMQP(t *trial) {
 	t.fillOutbox()
 	pool := t.pool(4)
-	tr := t.openTransport(pool, transport.AMQP, 0)
+	tr := must(transport.Open(t.ctx, pool, t.config(transport.AMQP), quiet))(t)
+	t.closeLater(tr)
 	queue := t.boundQueue(topic + ".v1")
 	f := must(tr.NewForwarder())(t)
 	t.timed(func() {
@@ -74,25 +60,4 @@ func forwardToAMQP(t *trial) {
 		t.untilForwarded()
 	})
 	t.expectInBroker(queue)
-}
-
-func endToEnd(name string) func(*trial) {
-	return func(t *trial) {
-		business, service := t.pool(writers), t.pool(writers)
-		tr, c := t.openTransport(service, name, writers), t.tally(false)
-		router := must(message.NewRouter(message.RouterConfig{}, quiet))(t)
-		router.AddConsumerHandler("bench", topic, tr.Subscriber(), applyInInbox).AddMiddleware(counted(c), t.inbox(service))
-		t.background(func(ctx context.Context) error { return tr.Run(ctx, router) })
-		t.await(tr.Running())
-		f := must(tr.NewForwarder())(t)
-		t.background(f.Run)
-		pub := t.outbox(business)
-		t.timed(func() {
-			t.spread(writers, t.n, func(i int) error { return t.placeOrder(business, pub, i) })
-			c.wait()
-			t.check(f.Close())
-			t.check(tr.Close())
-		})
-		t.expectEffects()
-	}
 }

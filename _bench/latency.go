@@ -2,10 +2,14 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"sync/atomic"
 	"time"
+
+	"github.com/pgmill/pgmill/service"
+	"github.com/pgmill/pgmill/transport"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
@@ -96,34 +100,32 @@ func longPollPickup(t *trial) {
 	s.trickle(pool, pub)
 }
 
-// p99 finds the peak rate of publishing transactions with a live consumer, and
-// then measures the delays at half of it.
-func p99(b *bench, name string) error {
-	load := func(rate float64, delays *[]float64) func(*trial) {
-		return func(t *trial) {
-			pool, s := t.pool(writers), t.stopwatch()
-			pub := t.pgmqPublisher(pool)
-			t.route(s.handle, nil, t.pgmqSubscriber(t.pool(1, elsewhere), 0))
-			t.timed(func() {
-				began := time.Now()
-				t.spread(writers, t.n, func(i int) error {
-					if rate > 0 {
-						time.Sleep(time.Until(began.Add(time.Duration(float64(i) / rate * float64(time.Second)))))
-					}
-					return s.send(pool, pub, i)
-				})
-				s.wait()
+// lateness reports how late timers run that are spread over ten seconds.
+func lateness(b *bench, name string) error {
+	const lead, span = 5 * time.Second, 10 * time.Second
+	_, err := b.play(pgmillOn(10_000, func(t *trial) {
+		c, seconds, first := t.tally(false), make([]float64, t.n), time.Now().Add(lead)
+		due := func(i int) time.Time { return first.Add(span * time.Duration(i) / time.Duration(t.n)) }
+		svc := t.serve(t.config(transport.Local), func(svc *service.Service) {
+			service.Handle(svc, func(_ context.Context, o *order) error {
+				i := number(o.ID)
+				seconds[i] = time.Since(due(i)).Seconds()
+				c.add(o.ID)
+				return nil
 			})
-			*delays = append(*delays, s.seconds...)
+		})
+		t.check(pgmill.InTx(t.ctx, t.admin, func(ctx context.Context, _ pgx.Tx) error {
+			for i := range t.n {
+				t.check(svc.Send(ctx, t.order(i), service.At(due(i))))
+			}
+			return nil
+		}))
+		if time.Now().After(first) {
+			t.check(errors.New("the first timer was due before the last was set"))
 		}
-	}
-	_, peak, err := b.medians(pgmillOn(30_000, load(0, new([]float64))), nil)
-	if err != nil {
-		return err
-	}
-	var delays []float64
-	if _, _, err = b.medians(pgmillOn(20_000, load(peak[0]/2, &delays)), nil); err == nil {
-		fmt.Printf("%s peak=%.0f/s load=%.0f/s p50=%v p99=%v\n", name, peak[0], peak[0]/2, duration(quantile(delays, 0.5)), duration(quantile(delays, 0.99)))
-	}
+		c.wait()
+		fmt.Printf("%s timers=%d least=%v p50=%v p99=%v\n", name, t.n,
+			duration(quantile(seconds, 0)), duration(quantile(seconds, 0.5)), duration(quantile(seconds, 0.99)))
+	}), b.shape)
 	return err
 }

@@ -31,7 +31,7 @@ type bench struct {
 
 func main() {
 	b := &bench{}
-	only := flag.String("only", "", "the rows to run, with commas between; by default all but width")
+	only := flag.String("only", "", "the rows to run, with commas between; by default all but width and soak")
 	flag.IntVar(&b.rounds, "rounds", 3, "rounds to take the median of")
 	flag.Float64Var(&b.scale, "scale", 1, "multiplies the number of messages")
 	flag.IntVar(&b.shape.body, "body", 256, "bytes in a message's body")
@@ -73,7 +73,7 @@ func (b *bench) run(only string) (err error) {
 
 func choose(only string) (chosen []row, err error) {
 	if only == "" {
-		return slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return r.name == "width" }), nil
+		return slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return slices.Contains(onRequest, r.name) }), nil
 	}
 	var names []string
 	for _, r := range rows {

@@ -142,11 +142,16 @@ func stockEndToEnd(t *trial) {
 		subs[i] = sub
 	}
 	t.exec(createMarks)
-	t.route(func(msg *message.Message) error { return applyByTextbook(msg.Context(), service, msg.UUID) }, []message.HandlerMiddleware{counted(c)}, subs...)
+	t.route(func(msg *message.Message) error {
+		var o order
+		t.check(json.Unmarshal(msg.Payload, &o))
+		return applyByTextbook(msg.Context(), service, o.ID)
+	}, []message.HandlerMiddleware{counted(c)}, subs...)
 	t.timed(func() {
 		t.spread(writers, t.n, func(i int) error {
 			tx, msg := must(db.BeginTx(t.ctx, nil))(t), t.message(i)
 			must(tx.ExecContext(t.ctx, insertOrder, msg.UUID))(t)
+			msg.Payload = must(json.Marshal(t.order(i)))(t)
 			t.check(forwarder.NewPublisher(t.sqlPublisher(tx), stockEnvelope).Publish(topic, msg))
 			return tx.Commit()
 		})

@@ -95,3 +95,11 @@ func intents(t *trial) {
 	})
 	t.expectEffects()
 }
+
+func intentsBesideTimers(t *trial) {
+	t.exec(`insert into pgmill.intent_timers (due_at, recorded_at, heavy, awaited, id, topic, metadata, payload)
+		select now() + interval '1 day' + n * interval '1 second', now(), false, false, lpad(n::text, 7, '0'), '` + topic + `', '{}', '{}'
+		from generate_series(1, 1000000) as n;
+		analyze pgmill.intent_timers`)
+	intents(t)
+}

@@ -5,6 +5,9 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/pgmill/pgmill/service"
+	"github.com/pgmill/pgmill/transport"
 )
 
 type row struct {
@@ -25,27 +28,61 @@ type side struct {
 func pgmillOn(messages int, play func(*trial)) side { return side{"pgmill", messages, play, 0} }
 
 var rows = []row{
-	{"e2e", compare(pgmillOn(12_000, endToEnd("pgmq-queue")), side{"stock", 3500, stockEndToEnd, 3})},
+	{"e2e", againstStock(transport.PGMQQueue, oneByOne, 15_000, 3500, 4.5)},
+	{"e2e-batch", againstStock(transport.PGMQQueue, batched, 20_000, 3500, 7)},
+	{"e2e-4k", shaped(func(s *shape) { s.body = 4 << 10 }, againstStock(transport.PGMQQueue, oneByOne, 6000, 2500, 3))},
+	{"e2e-64k", shaped(func(s *shape) { s.body = 64 << 10 }, againstStock(transport.PGMQQueue, oneByOne, 1000, 600, 2))},
+	{"e2e-far", shaped(func(s *shape) { s.delay = time.Millisecond }, againstStock(transport.PGMQQueue, oneByOne, 6000, 2500, 3))},
+	{"e2e-amqp", againstStock(transport.AMQP, oneByOne, 12_000, 3500, 3.5)},
+	{"e2e-sql", againstStock(transport.SQL, oneByOne, 15_000, 3500, 4.5)},
+	{"e2e-local", againstStock(transport.Local, oneByOne, 15_000, 3500, 4.5)},
+	{"replicas", replicas},
 	{"forward-pgmq", compare(pgmillOn(100_000, forwardToPgmq), side{"stock", 10_000, stockForwardToPgmq, 20})},
 	{"forward-amqp", compare(pgmillOn(80_000, forwardToAMQP), side{"stock", 8000, stockForwardToAMQP, 12})},
 	{"drain", compare(pgmillOn(70_000, drain(1)),
 		side{"watermill-sql", 15_000, sqlDrain, 2.5}, side{"river", 15_000, riverDrain, 2.5},
-		side{"watermill-sql-best", 70_000, sqlQueueDrain, 1}, side{"pgmq-loop", 2000, pgmqLoop, 20})},
+		side{"pgmq-loop", 2000, pgmqLoop, 20})},
+	{"drain-delete", compare(pgmillOn(70_000, drainAndDelete), side{"watermill-sql-best", 70_000, sqlQueueDrain, 1.2})},
 	{"ordered", compare(pgmillOn(60_000, drain(4)), side{"pgmq-fifo", 60_000, pgmqFIFO, 5})},
-	{"slow-handler", compare(pgmillOn(80_000, slowHandler), side{"ideal", 80_000, idealSleepers, 0.85}, side{"router-alone", 80_000, routedSleepers, 0})},
-	{"inbox", compare(pgmillOn(30_000, inbox(false)), side{"textbook", 15_000, textbookInbox, 2})},
+	{"slow-handler", compare(pgmillOn(80_000, slowHandler), side{"ideal", 80_000, idealSleepers, 0.85})},
+	{"inbox", compare(pgmillOn(30_000, inbox(false)), side{"textbook", 15_000, textbookInbox, 3})},
+	{"inbox-batch", compare(pgmillOn(50_000, inboxBatch), side{"watermill-sql", 20_000, sqlBatchInbox, 6})},
 	{"inbox-grouped", compare(pgmillOn(60_000, inbox(true)), side{"watermill-sql", 25_000, sqlBatchInbox, 2.5})},
 	{"publish-many", compare(pgmillOn(120_000, publish(64, 1)), side{"watermill-sql", 60_000, sqlPublish(64, 1), 2})},
 	{"publish-one", compare(pgmillOn(15_000, publish(1, 1)), side{"watermill-sql", 15_000, sqlPublish(1, 1), 1})},
-	{"publish-batch", compare(pgmillOn(150_000, publish(1, 100)), side{"watermill-sql", 150_000, sqlPublish(1, 100), 1}, side{"pgmq-send-batch", 150_000, pgmqSendBatch, 0})},
-	{"outbox-write", compare(pgmillOn(30_000, outboxWrite), side{"bare", 30_000, bareWrite, 0.85})},
+	{"publish-batch", compare(pgmillOn(150_000, publish(1, 100)), side{"pgmq-send-batch", 150_000, pgmqSendBatch, 1})},
+	{"outbox-write", compare(pgmillOn(30_000, outboxWrite), side{"bare", 30_000, bareWrite, 1})},
 	{"latency", latency},
-	{"intents", compare(pgmillOn(10_000, intents), side{"river", 4000, riverIntents(true), 2}, side{"river-at-least-once", 6000, riverIntents(false), 0})},
+	{"intents", compare(pgmillOn(10_000, intents), side{"river", 4000, riverIntents(true), 4}, side{"river-at-least-once", 6000, riverIntents(false), 2})},
+	{"timers", compare(pgmillOn(6000, intentsBesideTimers), side{"plain", 6000, intents, 0.9})},
 	{"stress", stress},
-	{"p99", p99},
 	{"idle", idle},
-	{"memory", memory},
+	{"idle-queues", idleQueues},
+	{"forward-large", forwardLarge},
+	{"lateness", lateness},
 	{"width", width},
+	{"soak", soak},
+}
+
+// onRequest lists the rows that take too long to run by default.
+var onRequest = []string{"width", "soak"}
+
+func againstStock(name string, handler func(*service.Service, *tally), ours, theirs int, target float64) func(*bench, string) error {
+	return compare(pgmillOn(ours, endToEnd(name, handler)), side{"stock", theirs, stockEndToEnd, target})
+}
+
+// shaped runs a row with other messages, or on another network.
+func shaped(change func(*shape), run func(*bench, string) error) func(*bench, string) error {
+	return func(b *bench, name string) error {
+		defer func(usual shape) { b.shape = usual }(b.shape)
+		change(&b.shape)
+		return run(b, name)
+	}
+}
+
+// wants reports whether the -peers flag includes one.
+func (b *bench) wants(peer string) bool {
+	return b.peers == "" || slices.Contains(strings.Split(b.peers, ","), peer)
 }
 
 // compare prints pgmill's rate over each peer's.
@@ -110,7 +147,7 @@ func report(name string, peer side, ratio float64, detail string) {
 func (b *bench) medians(ours side, peers []side) (sides []side, medians []float64, err error) {
 	sides = []side{ours}
 	for _, peer := range peers {
-		if b.peers == "" || slices.Contains(strings.Split(b.peers, ","), peer.name) {
+		if b.wants(peer.name) {
 			sides = append(sides, peer)
 		}
 	}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -33,33 +32,3 @@ func idealSleepers(t *trial) {
 		})
 	})
 }
-
-// routedSleepers is the most that any subscriber could reach: the router, fed from memory.
-func routedSleepers(t *trial) {
-	c, sub := t.tally(false), fromMemory{t, t.messages(0, t.n)}
-	t.timed(func() {
-		t.route(napping(c), nil, sub)
-		c.wait()
-	})
-}
-
-type fromMemory struct {
-	t    *trial
-	msgs []*message.Message
-}
-
-func (m fromMemory) Subscribe(ctx context.Context, _ string) (<-chan *message.Message, error) {
-	out := make(chan *message.Message)
-	go func() {
-		defer close(out)
-		m.t.spread(sleepers, len(m.msgs), func(i int) error {
-			out <- m.msgs[i]
-			<-m.msgs[i].Acked()
-			return nil
-		})
-		<-ctx.Done()
-	}()
-	return out, nil
-}
-
-func (fromMemory) Close() error { return nil }

@@ -45,10 +45,12 @@ type trial struct {
 }
 
 // play returns the trial's result: a rate, unless the side says otherwise.
-func (b *bench) play(s side, sh shape) (float64, error) {
+func (b *bench) play(s side, sh shape) (float64, error) { return b.playWithin(trialTimeout, s, sh) }
+
+func (b *bench) playWithin(timeout time.Duration, s side, sh shape) (float64, error) {
 	t := &trial{bench: b, side: s.name}
 	t.workload = newWorkload(max(int(float64(s.messages)*b.scale), 1), sh)
-	ctx, cancel := context.WithTimeout(b.ctx, trialTimeout)
+	ctx, cancel := context.WithTimeout(b.ctx, timeout)
 	defer cancel()
 	t.ctx, t.fail = context.WithCancelCause(ctx)
 	var done sync.WaitGroup
@@ -196,6 +198,11 @@ func (t *trial) until(condition string) {
 func (t *trial) timed(work func()) {
 	t.exec(`checkpoint`)
 	runtime.GC()
+	t.clocked(work)
+}
+
+// clocked is timed for work that has begun, and cannot wait for a checkpoint.
+func (t *trial) clocked(work func()) {
 	if t.profile != "" && t.side == "pgmill" {
 		file := must(os.Create(t.profile))(t)
 		t.closeLater(file)

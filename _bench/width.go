@@ -3,12 +3,11 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -35,12 +34,14 @@ func width(b *bench, name string) error {
 		{name: "database/sql", messages: 8000, play: sqlWrite}, {name: "drain", messages: 50_000, play: drain(1)},
 		{name: "forward", messages: 50_000, play: forwardToPgmq}, {name: "command", messages: 50_000, play: forwardByCommand},
 		{name: "inbox", messages: 8000, play: inbox(false)}, {name: "intents", messages: 4000, play: intents},
+		{name: "batch-handler", messages: 20_000, play: inboxBatch}, {name: "await", messages: 2000, play: awaiting},
+		{name: "every-replica", messages: 4000, play: everyReplica},
 	}
-	for _, road := range transport.Names() {
-		sides = append(sides, side{name: road, messages: 4000, play: endToEnd(road)})
+	for _, name := range transport.Names() {
+		sides = append(sides, side{name: name, messages: 4000, play: endToEnd(name, oneByOne)})
 	}
 	for _, s := range sides {
-		if b.peers != "" && !slices.Contains(strings.Split(b.peers, ","), s.name) {
+		if !b.wants(s.name) {
 			continue
 		}
 		line := name + " " + s.name
@@ -94,23 +95,28 @@ func sqlWrite(t *trial) {
 	t.expect(`select count(*) from pgmill.outbox`)
 }
 
-// forwardByCommand is forwardToPgmq with `pgmill forward`, its start included.
-func forwardByCommand(t *trial) {
+// forwardCommand builds `pgmill forward`, and returns it unstarted.
+func (t *trial) forwardCommand() *exec.Cmd {
 	dir := must(os.MkdirTemp("", "pgmill-bench"))(t)
 	t.later(func() { _ = os.RemoveAll(dir) })
 	binary := filepath.Join(dir, "pgmill")
 	build := exec.CommandContext(t.ctx, "go", "build", "-C", "..", "-o", binary, "./cmd/pgmill")
 	build.Stderr = os.Stderr
 	t.check(build.Run())
+	forward := exec.CommandContext(t.ctx, binary, "forward", "--database-url", t.url)
+	forward.Env = append(os.Environ(), "PGMILL_PGMQ_PUBLISHER_QUEUE="+topic)
+	forward.Cancel = func() error { return forward.Process.Signal(syscall.SIGTERM) }
+	return forward
+}
+
+// forwardByCommand is forwardToPgmq with the command, its start included.
+func forwardByCommand(t *trial) {
+	forward := t.forwardCommand()
 	t.fillOutbox()
 	t.timed(func() {
-		t.background(func(ctx context.Context) error {
-			forward := exec.CommandContext(ctx, binary, "forward", "--database-url", t.url)
-			forward.Env = append(os.Environ(), "PGMILL_PGMQ_PUBLISHER_QUEUE="+topic)
-			forward.Cancel = func() error { return forward.Process.Signal(syscall.SIGTERM) }
-			return forward.Run()
-		})
+		t.check(forward.Start())
 		t.untilForwarded()
 	})
+	t.check(errors.Join(forward.Cancel(), forward.Wait()))
 	t.expectQueued()
 }

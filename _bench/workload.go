@@ -50,6 +50,8 @@ func jsonBody(random *rand.ChaCha8, size int) []byte {
 
 const idPrefix = "01990000-0000-7000-8000-"
 
+func messageID(i int) string { return fmt.Sprintf("%s%012d", idPrefix, i) }
+
 func (w workload) key(i int) string {
 	if w.keys == 0 {
 		return ""
@@ -58,7 +60,7 @@ func (w workload) key(i int) string {
 }
 
 func (w workload) message(i int) *message.Message {
-	msg := message.NewMessage(fmt.Sprintf("%s%012d", idPrefix, i), w.bodies[i%len(w.bodies)])
+	msg := message.NewMessage(messageID(i), w.bodies[i%len(w.bodies)])
 	msg.Metadata = message.Metadata{
 		"messageId": msg.UUID, "name": topic, "version": "1", "contentType": "application/json",
 		"occurredAt": "2027-01-02T12:00:00.0000000+00:00", "aggregateType": "Order", "aggregateId": w.key(i),
@@ -97,11 +99,12 @@ type tally struct {
 	left atomic.Int64
 	// ordered says that each key's messages were stored in order of their numbers.
 	ordered bool
-	done    chan struct{}
+	// begun is closed by the first message, and done by the last.
+	begun, done chan struct{}
 }
 
 func (t *trial) tally(ordered bool) *tally {
-	c := &tally{t: t, seen: make([]atomic.Bool, t.n), ordered: ordered && t.keys > 0, done: make(chan struct{})}
+	c := &tally{t: t, seen: make([]atomic.Bool, t.n), ordered: ordered && t.keys > 0, begun: make(chan struct{}), done: make(chan struct{})}
 	c.left.Store(int64(t.n))
 	return c
 }
@@ -113,7 +116,13 @@ func (c *tally) add(id string) {
 	}
 	if c.seen[i].Swap(true) {
 		c.t.fail(fmt.Errorf("message %d came twice", i))
-	} else if c.left.Add(-1) == 0 {
+		return
+	}
+	left := c.left.Add(-1)
+	if left == int64(c.t.n-1) {
+		close(c.begun)
+	}
+	if left == 0 {
 		close(c.done)
 	}
 }
