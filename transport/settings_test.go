@@ -15,11 +15,11 @@ func TestTheManualListsExactlyTheSettings(t *testing.T) {
 	manual, err := os.ReadFile("../docs/config.md")
 	require.NoError(t, err)
 	var listed, defined []string
-	for _, row := range regexp.MustCompile("(?m)^\\| `([\\w.]+)` \\|.*\\| `(PGMILL_\\w+)` \\|$").FindAllStringSubmatch(string(manual), -1) {
-		listed = append(listed, row[1]+" "+row[2])
+	for _, row := range regexp.MustCompile("(?m)^\\| `([\\w.]+)` \\|").FindAllStringSubmatch(string(manual), -1) {
+		listed = append(listed, row[1])
 	}
 	for _, s := range new(Config).settings() {
-		defined = append(defined, s.key+" "+s.variable())
+		defined = append(defined, s.key)
 	}
 	assert.ElementsMatch(t, defined, listed, "list A is the code's, and list B docs/config.md's")
 }

@@ -1,7 +1,5 @@
 service: fulfilment
 transport: pgmq-queue      # local | pgmq-queue | pgmq-topics | amqp | sql
-pgmq:
-  publisher: {queue: shop}
-  subscriber: {maxDeliveries: 5, longPollTimeout: "00:00:10"}
+consumer: {maxDeliveries: 5, retryDelay: "00:00:10"}
 amqp:
   url: amqp://guest:guest@127.0.0.1:5672/
