@@ -101,7 +101,8 @@ type lookup struct {
 // lookupSQL reads all three tables in one snapshot, since a command moves between them.
 const lookupSQL = `
 	select (select result from {{schema}}.intent_results where id = w.id),
-		(select coalesce(last_failure, 'an operator set it aside') from {{schema}}.intents where id = w.id and kept_at is not null),
+		(select case when kept_at is not null then coalesce(last_failure, 'an operator set it aside') end
+			from {{schema}}.intents where id = w.id),
 		coalesce((select true from {{schema}}.intents where id = w.id), (select true from {{schema}}.intent_timers where id = w.id), false)
 	from unnest($1::text[]) with ordinality as w (id, place) order by place`
 

@@ -18,12 +18,18 @@ const lockPassSQL = `
 // turnOf is the id of the command whose turn it is in the aggregate of row a.
 var turnOf = intents.TurnOf("a.aggregate_id")
 
-// A pass waits for no row. One that it skips here is found by stalledSQL.
+// lockedAs follows a row that has an intent's id, and joins that intent as i unless
+// someone has locked it, for a pass waits for no row. The limit keeps the planner
+// from reading all of a partial index that it believes to be empty.
+func lockedAs(id string) string {
+	return `cross join lateral (select * from {{schema}}.intents where id = ` + id + ` limit 1 for update skip locked) i`
+}
+
+// A row that promoteSQL skips is found by stalledSQL.
 var promoteSQL = `
 	update {{schema}}.intents set due_at = now() where id = any (array(
-		select id from {{schema}}.intents
-		where id = any (array(select ` + turnOf + ` from unnest($1::text[]) as a (aggregate_id))) and due_at is null and kept_at is null
-		for update skip locked))`
+		select i.id from (select ` + turnOf + ` from unnest($1::text[]) as a (aggregate_id) offset 0) as next (id) ` + lockedAs("next.id") + `
+		where i.due_at is null and i.kept_at is null))`
 
 // stalledSQL finds aggregates whose next command is still queued, as when a
 // process died between a completion and promoteSQL. It reads one row of each.
@@ -31,8 +37,8 @@ var stalledSQL = `
 	with recursive waiting (aggregate_id) as (
 		select ''::text collate "C"
 		union all
-		select (select min(aggregate_id) from {{schema}}.intents
-			where aggregate_id > w.aggregate_id and due_at is null and kept_at is null)
+		select (select aggregate_id from {{schema}}.intents
+			where aggregate_id > w.aggregate_id and due_at is null and kept_at is null order by aggregate_id limit 1)
 		from waiting w where w.aggregate_id is not null
 	)
 	select aggregate_id from waiting a
@@ -51,13 +57,12 @@ const (
 const startedSQL = `
 	update {{schema}}.intent_slots set started_at = least(started_at, clock_timestamp())
 	where ctid = any (array(
-		select s.ctid from unnest($1::text[], $2::text[]) as h (id, stamp)
-		join {{schema}}.intent_slots s on s.id = h.id and s.claimed_at = h.stamp::timestamptz
-		for update of s skip locked))`
+		select (select ctid from {{schema}}.intent_slots where id = h.id and claimed_at = h.stamp::timestamptz for update skip locked)
+		from unnest($1::text[], $2::text[]) as h (id, stamp)))`
 
 // endSlotsSQL ends the slots of claims that are over or have lapsed. A lapsed one
 // goes to the front of its topic, so that it is the one to get its slot back.
-const endSlotsSQL = `
+var endSlotsSQL = `
 	with ended as (
 		update {{schema}}.intent_slots set ended = true, started_at = least(started_at, clock_timestamp())
 		where ctid = any (array(
@@ -70,16 +75,14 @@ const endSlotsSQL = `
 		returning id
 	)
 	update {{schema}}.intents set due_at = least(due_at, recorded_at) where id = any (array(
-		select id from {{schema}}.intents i
-		where id = any (array(select id from ended)) and i.state in ('handed_over', 'running') and ` + isDue + `
-		for update skip locked))`
+		select i.id from ended ` + lockedAs("ended.id") + ` where i.state in ('handed_over', 'running') and ` + isDue + `))`
 
 const (
 	ownTopics = `with topics (topic) as (select unnest($5::text[]) collate "C")`
 	allTopics = `with recursive topics (topic) as (
 		select ''::text collate "C" where $5::text[] is null
 		union all
-		select (select min(topic) from {{schema}}.intents where heavy = $4::boolean and topic > t.topic and due_at is not null)
+		select (select topic from {{schema}}.intents where heavy = $4::boolean and topic > t.topic and due_at is not null order by topic limit 1)
 		from topics t where t.topic is not null)`
 
 	// An attempt is used if its handler began, unless the database went down under it.
@@ -113,8 +116,7 @@ func (s *Store) advanceSQL() string {
 		select i.id, i.topic, i.due_at, i.aggregate_id, i.heavy, i.has_turn, c.allowance,
 			i.passes >= $10::bigint or ` + usedAttempt + ` and (i.conflicts >= $9::bigint
 				or i.attempts >= coalesce((select max(h.max_attempts) from ` + intents.Policies("i.topic") + `), $8::bigint)) as spent
-		from candidates c
-		cross join lateral (select * from {{schema}}.intents where id = c.id limit 1 for update skip locked) i
+		from candidates c ` + lockedAs("c.id") + `
 		where ` + isDue + `
 	), judged as materialized (
 		select id, topic, due_at, allowance, spent,

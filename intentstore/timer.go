@@ -83,7 +83,7 @@ func (r *Runner) Cancel(ctx context.Context, id string) (found bool, err error) 
 
 func startedError(id string) error { return fmt.Errorf("%w: %.64q", ErrStarted, id) }
 
-const timersDueSQL = `select coalesce(min(due_at) <= now(), false) from {{schema}}.intent_timers`
+const timersDueSQL = `select exists (select from {{schema}}.intent_timers where due_at <= now())`
 
 // releaseTimersSQL turns due timers into intents, a bounded number of rows and
 // bytes at a time. One runner at a time does it, which keeps them in order. A

@@ -80,7 +80,8 @@ create table {{schema}}.intent_slots (
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);
 
 create index intent_slots_held on {{schema}}.intent_slots (topic) where not ended;
-create index intent_slots_started on {{schema}}.intent_slots (topic, started_at);
+-- The condition is always true. It keeps a count of the held slots from using this index.
+create index intent_slots_started on {{schema}}.intent_slots (topic, started_at) where started_at is not null;
 
 -- Whoever may use intents may use the tables above.
 do $$
