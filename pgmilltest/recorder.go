@@ -23,7 +23,8 @@ import (
 
 // Recorder is a service without a database. Call a handler yourself or with
 // [Recorder.Deliver], and then look at [Published], [Sent], [Scheduled] and
-// [Recorder.Cancelled]. There is no transaction, so pgmill.Tx returns nil.
+// [Recorder.Cancelled]. There is no transaction, so pgmill.Tx returns nil, and
+// so do the service's Transport, Runner and Broadcasts.
 type Recorder struct {
 	*service.Service
 	t         testing.TB

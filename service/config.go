@@ -10,6 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill"
 
 	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/envelopemarshal"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/transport"
 )
@@ -102,6 +103,16 @@ func fillSchemas(c *transport.Config, name string) {
 	c.Outbox.Schema = cmp.Or(c.Outbox.Schema, c.Forwarder.Schema, name)
 	c.Consumer.Schema = cmp.Or(c.Consumer.Schema, c.Outbox.Schema)
 	c.Inbox.Schema, c.Intents.Schema = cmp.Or(c.Inbox.Schema, name), cmp.Or(c.Intents.Schema, name)
+}
+
+// newestVersion is how many versions of a topic an AMQP subscriber links to, so
+// that it gets all it can read from publishers that are not pgmill.
+func newestVersion(contracts *envelopemarshal.Marshaler) (newest int) {
+	const mostLinked = 100
+	for _, versions := range contracts.Versions() {
+		newest = max(newest, slices.Max(versions))
+	}
+	return min(newest, mostLinked)
 }
 
 func schemasOf(c *transport.Config) []string {

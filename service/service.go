@@ -120,6 +120,7 @@ func (s *Service) open(ctx context.Context) (err error) {
 	if s.events, err = outboxforwarder.NewPublisher(s.pool, c.Outbox, s.logger); err != nil {
 		return err
 	}
+	c.AMQP.Versions = cmp.Or(c.AMQP.Versions, newestVersion(s.contracts))
 	if s.transport, err = transport.Open(ctx, s.pool, *c, s.logger); errors.Is(err, pgmqpubsub.ErrNotInstalled) {
 		return fmt.Errorf("%w; or choose a transport that needs no pgmq, as with PGMILL_TRANSPORT=sql", err)
 	} else if err != nil {
