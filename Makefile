@@ -15,16 +15,17 @@ export GOLANGCI_LINT_CACHE ?= $(abspath .cache/lint-results)
 in_modules = status=0; for module in $(MODULES); do \
 	echo "cd $$module && $(1)"; (cd $$module && $(1)) || status=1; done; exit $$status
 
-.PHONY: test test-modules test-watermill lint demo shop bench faults servers
+.PHONY: test test-modules test-without-race lint demo shop bench faults servers
 
-test: test-modules test-watermill
+test: test-modules test-without-race
 
 test-modules:
 	@$(call in_modules,go test $(TESTFLAGS) ./...)
 
-# Watermill's own suite has a data race, so it runs without the detector.
-test-watermill:
+# Watermill's own suite has a data race, and the deepest backlogs would take too long with the detector.
+test-without-race:
 	go test -count=1 -vet=off -parallel 8 -run WatermillSuite ./pgmqpubsub
+	go test -count=1 -vet=off -run 'TestSuite//DeepBacklog' ./transport
 
 # With -race, the linters reuse what the tests have compiled. One file is built only without it.
 lint: $(GOLANGCI_LINT)

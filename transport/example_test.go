@@ -79,7 +79,7 @@ func ExampleLoad() {
 	config, err := transport.Load("testdata/pgmill.yaml")
 	check(err)
 	config.Consumer.Concurrency = 16
-	fmt.Println(config.Service, config.PGMQ.Subscriber.LongPollTimeout, config.AMQP.URL)
+	fmt.Println(config.Service, config.Consumer.RetryDelay, config.AMQP.URL)
 	// Output: fulfilment 10s [redacted]
 }
 
