@@ -1,13 +1,17 @@
 package transport_test
 
 import (
+	"context"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/testenv"
 	tt "github.com/pgmill/pgmill/internal/transporttest"
 	"github.com/pgmill/pgmill/transport"
@@ -80,4 +84,38 @@ func (w scene) expectQueuedInOrder(total int) {
 func onSQL(t *testing.T) scene {
 	t.Parallel()
 	return newScene(t, transport.SQL)
+}
+
+func TestStoringGoesOnAfterAReadOnlySpell(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{transport.AMQP, transport.SQL} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			w := newScene(t, name)
+			got := make(chan *message.Message, 2)
+			r := w.Open(w.Service).On(w.Topic, tt.Collect(got)).Consume()
+			operator, err := pgx.Connect(t.Context(), w.URL)
+			require.NoError(t, err)
+			defer operator.Close(context.Background())
+			alter := `alter database ` + pgx.Identifier{operator.Config().Database}.Sanitize()
+			for _, statement := range []string{
+				alter + ` set default_transaction_read_only = on`,
+				`select pg_terminate_backend(pid, 10000) from pg_stat_activity where datname = current_database() and pid <> pg_backend_pid()`,
+			} {
+				_, err = operator.Exec(t.Context(), statement)
+				require.NoError(t, err)
+			}
+			testenv.Eventually(t, "a read-only session", func() bool {
+				err := r.Publisher().Publish(w.Other, tt.Event("needs the database", ""))
+				require.True(t, pgerr.IsOutage(err), err)
+				return strings.Contains(err.Error(), "read-only")
+			})
+
+			_, err = operator.Exec(t.Context(), alter+` reset default_transaction_read_only`)
+			require.NoError(t, err)
+
+			testenv.Eventually(t, "publishing", func() bool { return r.Publisher().Publish(w.Topic, sequence(0, 2)...) == nil })
+			expectNumbers(t, got, 0, 2)
+		})
+	}
 }

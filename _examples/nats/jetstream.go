@@ -7,7 +7,7 @@ import (
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill"
-	wnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
+	watermillnats "github.com/ThreeDotsLabs/watermill-nats/v2/pkg/nats"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/nats-io/nats.go"
 
@@ -18,7 +18,7 @@ import (
 const batchSize = 256
 
 // marshaler keeps metadata byte for byte, which NATS headers do not.
-var marshaler wnats.GobMarshaler
+var marshaler watermillnats.GobMarshaler
 
 // openJetStream returns a transport on which one stream carries every topic.
 func openJetStream(url, stream, service string, logger watermill.LoggerAdapter) (custom transport.Custom, err error) {
@@ -34,8 +34,8 @@ func openJetStream(url, stream, service string, logger watermill.LoggerAdapter) 
 		s.positions, err = s.js.CreateKeyValue(&nats.KeyValueConfig{Bucket: stream})
 	}
 	if err == nil {
-		custom.Publisher, err = wnats.NewPublisherWithNatsConn(conn, wnats.PublisherPublishConfig{
-			Marshaler: marshaler, SubjectCalculator: wnats.DefaultSubjectCalculator,
+		custom.Publisher, err = watermillnats.NewPublisherWithNatsConn(conn, watermillnats.PublisherPublishConfig{
+			Marshaler: marshaler, SubjectCalculator: watermillnats.DefaultSubjectCalculator,
 		}, logger)
 	}
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/wire"
 	"github.com/pgmill/pgmill/transport/internal/intake"
 )
@@ -22,6 +23,9 @@ const (
 	carryEvery = 5 * time.Second
 	// This much is sorted at a time.
 	carryRows, carryBytes = 20_000, 64 << 20
+
+	headerRef, headerAt          = wire.OwnPrefix + "ref", wire.OwnPrefix + "at"
+	headerReason, headerAttempts = queue.ReasonHeader, queue.AttemptsHeader
 )
 
 // carryOver is the state of moving "<service>.error" and "<service>.unrouted",
@@ -65,10 +69,10 @@ func (b *Broker) insertDeadLetter(batch *pgx.Batch, l letter) {
 }
 
 // empty moves the messages of a queue to a table, in the order of their making.
-func (b *Broker) empty(ctx context.Context, queue string, insert func(*pgx.Batch, letter)) (exists bool, err error) {
+func (b *Broker) empty(ctx context.Context, name string, insert func(*pgx.Batch, letter)) (exists bool, err error) {
 	var size atomic.Int64
 	err = b.client.do(ctx, func(ch *channel) error {
-		q, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+		q, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)
 		if size.Store(int64(q.Messages)); replyCode(err) == amqp.NotFound {
 			size.Store(-1)
 			return nil
@@ -79,7 +83,7 @@ func (b *Broker) empty(ctx context.Context, queue string, insert func(*pgx.Batch
 		return err == nil && size.Load() == 0, err
 	}
 	// What is not acked returns to the queue with a connection of its own.
-	l, err := dial(ctx, b.config, queue)
+	l, err := dial(ctx, b.config, name)
 	if err != nil {
 		return true, err
 	}
@@ -93,10 +97,10 @@ func (b *Broker) empty(ctx context.Context, queue string, insert func(*pgx.Batch
 	}
 	defer ch.Close()
 	for last := uint64(1); last > 0 && err == nil; {
-		err = b.locked(ctx, queue, func(ctx context.Context, tx pgx.Tx) error {
+		err = b.locked(ctx, name, func(ctx context.Context, tx pgx.Tx) error {
 			defer context.AfterFunc(ctx, l.abort)()
 			var letters []letter
-			if letters, last, err = take(ch, queue); err != nil || last == 0 {
+			if letters, last, err = take(ch, name); err != nil || last == 0 {
 				return err
 			}
 			batch := &pgx.Batch{}
@@ -110,17 +114,17 @@ func (b *Broker) empty(ctx context.Context, queue string, insert func(*pgx.Batch
 		}
 	}
 	if err != nil {
-		err = fmt.Errorf("pgmill: move queue %q to Postgres: %w", queue, err)
+		err = fmt.Errorf("pgmill: move queue %q to Postgres: %w", name, err)
 	}
 	return true, err
 }
 
 // take returns the next messages and the last one's tag. They are sorted, since
 // every listing has rotated a quorum queue.
-func take(ch *channel, queue string) (letters []letter, last uint64, err error) {
+func take(ch *channel, name string) (letters []letter, last uint64, err error) {
 	deadline := time.Now().Add(frozenAfter / 2)
 	for size := 0; len(letters) < carryRows && size < carryBytes && time.Now().Before(deadline); {
-		d, found, err := ch.Get(queue, false)
+		d, found, err := ch.Get(name, false)
 		if err != nil {
 			return nil, 0, err
 		}

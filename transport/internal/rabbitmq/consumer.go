@@ -19,7 +19,7 @@ var errCancelled = errors.New("the broker ended the subscription; the queue may 
 
 // Receive declares and binds the service's queues, and stores their messages
 // until ctx ends.
-func (b *Broker) Receive(ctx context.Context, topics []string) (wait func(), err error) {
+func (b *Broker) Receive(ctx context.Context, topics []string) (func(), error) {
 	for _, topic := range topics {
 		if err := checkTopic(topic); err != nil {
 			return nil, err

@@ -14,19 +14,12 @@ import (
 
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
-// pgmill's own headers, which handlers never see.
-const (
-	headerRef      = wire.OwnPrefix + "ref"
-	headerTopic    = wire.OwnPrefix + "topic"
-	headerReason   = wire.OwnPrefix + "reason"
-	headerAttempts = wire.OwnPrefix + "attempts"
-	headerAt       = wire.OwnPrefix + "at"
-	// headerPacked holds, as JSON, the metadata that cannot be an AMQP header.
-	headerPacked = wire.OwnPrefix + "packed"
-)
+// headerPacked holds, as JSON, the metadata that cannot be an AMQP header.
+const headerPacked = wire.OwnPrefix + "packed"
 
 const (
 	// maxShort is the limit of a header's name and of a property. The client
@@ -121,7 +114,7 @@ func decode(d *amqp.Delivery) (topic string, msg *message.Message) {
 		md[wire.OccurredAt] = text(d.Timestamp)
 	}
 	id := cmp.Or(text(d.Headers[wamqp.DefaultMessageUUIDHeaderKey]), md[wire.MessageID], d.MessageId)
-	return cmp.Or(text(d.Headers[headerTopic]), topicOf(d.Exchange), md[wire.Name]), &message.Message{UUID: id, Metadata: md, Payload: d.Body}
+	return cmp.Or(text(d.Headers[queue.TopicHeader]), topicOf(d.Exchange), md[wire.Name]), &message.Message{UUID: id, Metadata: md, Payload: d.Body}
 }
 
 func text(value any) string {
