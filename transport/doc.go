@@ -1,15 +1,16 @@
 // Package transport turns config into a publisher and a subscriber, so that a
 // service can move between transports by changing one key.
 //
-//	local        the outbox's forwarder calls the handlers in this process
-//	pgmq-queue   named pgmq queues, which carry every topic
+//	local        the outbox's rows go straight into the service's own queue
+//	pgmq-queue   a pgmq queue for each service, or queues that you name
 //	pgmq-topics  a pgmq queue for each service, bound to the topics it handles
 //	amqp         RabbitMQ
-//	sql          plain Postgres tables
+//	sql          a log in plain Postgres tables
 //
 // [Load] reads the config and [Open] connects. A topic is a message's stable name
-// on every transport. Each service gets every message of its topics at least
-// once, in order per key, with retries and then a dead letter.
+// on every transport. A transport only brings messages into the service's queue
+// in Postgres, and one consumer delivers from there: at least once, in order per
+// key, with retries and then a dead letter.
 //
 // # Starting
 //
