@@ -23,13 +23,7 @@ import (
 
 // onBothQueues runs test on a pgmq queue and on the plain table.
 func onBothQueues(t *testing.T, test func(*testing.T, *tt.World)) {
-	t.Parallel()
-	for _, name := range []string{transport.PGMQQueue, transport.SQL} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(t, tt.NewWorld(t, subject(name)))
-		})
-	}
+	onTransports(t, []string{transport.PGMQQueue, transport.SQL}, func(t *testing.T, w scene) { test(t, w.World) })
 }
 
 func TestDeployThatSwapsAHandlerRunsEachOnceWithoutAnInbox(t *testing.T) {

@@ -17,7 +17,7 @@ import (
 	"github.com/pgmill/pgmill/transport"
 )
 
-// scene is a world that can look behind the transports that fill the plain queue.
+// scene is a world with this package's own helpers.
 type scene struct{ *tt.World }
 
 func newScene(t *testing.T, name string) scene {

@@ -22,7 +22,7 @@ func subject(name string, variables ...string) transporttest.Subject {
 func TestSuite(t *testing.T) {
 	t.Parallel()
 	subjects := map[string]transporttest.Subject{"amqp-quorum": subject(transport.AMQP, "PGMILL_AMQP_QUORUM=true")}
-	for _, name := range allRoads {
+	for _, name := range builtIn {
 		subjects[name] = subject(name)
 	}
 	for name, s := range subjects {
