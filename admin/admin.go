@@ -17,8 +17,14 @@ import (
 	"github.com/pgmill/pgmill/internal/wire"
 )
 
-// ErrNotFound means that the database has nothing of the name or ref that was given.
-var ErrNotFound = errors.New("admin: not found")
+// Errors of this package, to be matched with errors.Is.
+var (
+	// ErrNotFound means that the database has nothing of the name or ref that was given.
+	ErrNotFound = errors.New("admin: not found")
+	// ErrUnreadable means that one table is locked, broken or hidden from the role.
+	// The call went on with the others.
+	ErrUnreadable = entries.ErrUnreadable
+)
 
 // Config says what an Admin covers. A zero field means its default.
 type Config struct {

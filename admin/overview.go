@@ -32,16 +32,17 @@ type Place struct {
 	// destination, and for the log's unrouted rows.
 	Schema, Name, Service string
 	Counts                map[State]int64
-	// Oldest is how long the oldest of its ready and blocked entries has been due.
-	Oldest time.Duration
+	// Oldest is how long the oldest entry of its backlog has been due. OldestReady
+	// looks only at the ready and blocked ones.
+	Oldest, OldestReady time.Duration
 	// Awaited counts the blocked entries that wait for each handler.
 	Awaited map[string]int64
 	Paused  bool
 	// Unserved says that no running instance takes its entries. It is false for a
 	// pgmq queue whose reader is not known.
 	Unserved bool
-	// Estimated says that its counts are.
-	Estimated bool
+	// Estimated says that its counts are. Unreadable says that they lack a table.
+	Estimated, Unreadable bool
 }
 
 // Backlog counts the entries that are on their way: all but those that are
@@ -74,9 +75,10 @@ func (a *Admin) Overview(ctx context.Context, f Filter) (Overview, error) {
 	for _, in := range set.Schemas {
 		o.Schemas = append(o.Schemas, in.String())
 	}
-	unserved, err := findUnserved(ctx, set, &tally.Errors)
+	unserved, err := findUnserved(ctx, set, f.Store, &tally.Errors)
 	for _, p := range all {
 		p.Paused, p.Unserved = set.PlacePaused(p.Store, p.Schema, p.Name), unserved(*p)
+		p.Unreadable = slices.ContainsFunc(tally.Errors, func(err error) bool { return entries.Hides(err, p.Store, p.Schema, p.Name) })
 		o.Places = append(o.Places, *p)
 	}
 	slices.SortFunc(o.Places, func(a, b Place) int {
@@ -134,6 +136,10 @@ func (p *Place) add(b entries.Bucket, now time.Time) {
 	p.Counts[b.State] += b.N
 	p.Estimated = p.Estimated || b.Estimated
 	if b.State == Ready || b.State == Blocked {
+		p.OldestReady = max(p.OldestReady, now.Sub(b.Due))
+	}
+	// A queue does not keep the time at which a running message became due.
+	if b.State == Ready || b.State == Blocked || b.State == Retrying || b.State == Running && b.Store != Queue {
 		p.Oldest = max(p.Oldest, now.Sub(b.Due))
 	}
 	if b.State == Blocked {
@@ -144,12 +150,18 @@ func (p *Place) add(b entries.Bucket, now time.Time) {
 }
 
 // findUnserved returns the function that says whether a place has no running instance.
-func findUnserved(ctx context.Context, set *entries.Set, errs *[]error) (func(Place) bool, error) {
+func findUnserved(ctx context.Context, set *entries.Set, store Store, errs *[]error) (func(Place) bool, error) {
 	type named struct{ Schema, Name string }
 	before := len(*errs)
-	running, err := entries.FromEach[named](ctx, set, errs, `select distinct {{name}}, service from {{schema}}.replicas where `+isAlive)
-	handled, handledErr := entries.FromEach[named](ctx, set, errs, `select distinct {{name}}, topic
-		from {{schema}}.intent_handlers as known where `+intents.Handled("known.topic"))
+	var running, handled []named
+	var err error
+	if store != Outbox && store != Intents {
+		running, err = entries.FromEach[named](ctx, set, errs, `select distinct {{name}}, service from {{schema}}.replicas where `+isAlive)
+	}
+	if err == nil && cmp.Or(store, Intents) == Intents {
+		handled, err = entries.FromEach[named](ctx, set, errs, `select distinct {{name}}, topic
+			from {{schema}}.intent_handlers as known where `+intents.Handled("known.topic"))
+	}
 	known := len(*errs) == before
 	return func(p Place) bool {
 		switch p.Store {
@@ -163,5 +175,5 @@ func findUnserved(ctx context.Context, set *entries.Set, errs *[]error) (func(Pl
 		is := func(name string) bool { return name == p.Service }
 		recorded := p.Schema != "" && p.Name != "" || slices.ContainsFunc(set.Services, func(s entries.Service) bool { return is(s.Name) })
 		return known && recorded && !slices.ContainsFunc(running, func(r named) bool { return is(r.Name) })
-	}, cmp.Or(err, handledErr)
+	}, err
 }

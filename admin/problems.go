@@ -38,6 +38,8 @@ type Problem struct {
 	// Count is how many entries it concerns. If there are any, Filter lists them.
 	Count  int64
 	Filter Filter
+	// Err is the cause of an Unreadable one.
+	Err error
 }
 
 // Label returns what to call a place in a sentence, such as `queue "billing"`.
@@ -70,7 +72,7 @@ func (p Place) counted(n int64, noun string) string {
 
 func problemsOf(set *entries.Set, all []Place, errs []error) (problems []Problem) {
 	for _, err := range errs {
-		problems = append(problems, Problem{Kind: Unreadable, Text: "cannot read " + err.Error(), Fix: "Its entries are missing from the counts. Run: pgmill doctor"})
+		problems = append(problems, Problem{Kind: Unreadable, Err: err, Text: "cannot read " + err.Error(), Fix: "Its entries are missing from the counts. Run: pgmill doctor"})
 	}
 	for _, p := range all {
 		problems = append(problems, p.problems()...)
@@ -103,12 +105,12 @@ func (p Place) problems() (problems []Problem) {
 		case p.Store == Intents:
 			why, fix = "no running replica handles it", "Start one that does, or cancel them."
 		}
-		problems = append(problems, Problem{Unserved, fmt.Sprintf("%s has %s waiting, and %s", p.Label(), p.counted(n, "message"), why), fix, n, p.Filter(waiting...)})
+		problems = append(problems, Problem{Unserved, fmt.Sprintf("%s has %s waiting, and %s", p.Label(), p.counted(n, "message"), why), fix, n, p.Filter(waiting...), nil})
 	}
 	for _, handler := range slices.Sorted(maps.Keys(p.Awaited)) {
 		problems = append(problems, Problem{
 			AwaitsHandler, fmt.Sprintf("%s has %s waiting for a replica with handler %.200q", p.Label(), p.counted(p.Awaited[handler], "message"), handler),
-			"Start one that has it. If the handler is gone for good, list it under consumer.retired.", p.Awaited[handler], p.Filter(Blocked),
+			"Start one that has it. If the handler is gone for good, list it under consumer.retired.", p.Awaited[handler], p.Filter(Blocked), nil,
 		})
 	}
 	for _, state := range Discard.States() {
@@ -117,7 +119,7 @@ func (p Place) problems() (problems []Problem) {
 			fix = "Start a service that subscribes to the topic, or discard."
 		}
 		if n := p.Counts[state]; n > 0 {
-			problems = append(problems, Problem{SetAside, fmt.Sprintf("%s has %s", p.Label(), p.counted(n, Noun(state))), fix, n, p.Filter(state)})
+			problems = append(problems, Problem{SetAside, fmt.Sprintf("%s has %s", p.Label(), p.counted(n, Noun(state))), fix, n, p.Filter(state), nil})
 		}
 	}
 	return problems

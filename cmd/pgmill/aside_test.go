@@ -13,7 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/internal/pgmq"
+	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
 // seed sets aside messages m1 to mn, of topics t1 and t0 by turns. mn is n hours
@@ -34,9 +35,19 @@ func (o operator) seed(kind string, n int, reason string) {
 	}[kind], n, reason)
 }
 
+// bind binds a queue as a subscriber would, on any pgmq, and leaves unrouted messages where they are.
+func (o operator) bind(queue, topic string) {
+	o.sql(`alter table pgmq.q_unrouted rename to away`)
+	side := sidepool.Open(o.pool)
+	defer side.Close()
+	s := pgmq.Subscription{Queue: must(pgmq.ParseQueue("queue", queue)), Patterns: []string{topic}}
+	require.NoError(o.t, s.Bind(o.t.Context(), side))
+	o.sql(`alter table pgmq.away rename to q_unrouted`)
+}
+
 func onKinds(t *testing.T, test func(t *testing.T, o operator, kind string)) {
 	t.Parallel()
-	for kind := range kinds {
+	for _, kind := range []string{"dead", "unrouted", "parked", "kept"} {
 		t.Run(kind, func(t *testing.T) {
 			t.Parallel()
 			test(t, migrated(t), kind)
@@ -57,7 +68,7 @@ func TestEntriesAreChosenByRefIDAndFilter(t *testing.T) {
 		assert.ElementsMatch(t, []string{"m2", "m3"}, o.ids(kind, all[1].Ref, "m2", "m3"))
 		assert.Contains(t, o.ok(kind+" show m2"), all[1].Ref)
 		assert.Contains(t, o.ok("trace m2"), all[1].Ref)
-		assert.Contains(t, o.ok("status"), "4 "+kinds[kind].noun+"s")
+		assert.Contains(t, o.ok("status"), "4 "+kindNamed(kind).noun()+"s")
 
 		assert.Contains(t, o.expect(exitFailed, kind+" discard --yes m1 m9").log, `"m9"`)
 		o.expect(exitFailed, kind+" discard --yes", all[0].Ref+"x")
@@ -71,7 +82,7 @@ func TestEntriesAreChosenByRefIDAndFilter(t *testing.T) {
 
 func TestListingThatIsCutShortSaysSo(t *testing.T) {
 	onKinds(t, func(t *testing.T, o operator, kind string) {
-		const n = 6 * firstPage
+		const n = 1200
 		o.seed(kind, n, "no")
 		short := o.expect(0, kind+" list")
 		assert.Equal(t, 101, strings.Count(short.out, "\n"))
@@ -90,24 +101,21 @@ func TestRetrySendsOnTheChosenAlone(t *testing.T) {
 		o.seed(kind, 3, "no")
 		if kind == "unrouted" {
 			assert.Contains(t, o.expect(exitFailed, "unrouted retry --all").log, "still have no queue")
-			if !testenv.HasTopics(t) {
-				return
-			}
-			o.sql(`select pgmq.bind_topic('t1', 'shop')`)
+			o.bind("shop", "t1")
 		}
 		assert.Equal(t, map[string]int{"chosen": 2, "retried": 2}, decoded[map[string]int](o, kind+" retry --topic t1"))
 		assert.Equal(t, []string{"m2"}, o.ids(kind))
 		s := decoded[status](o, "status")
-		assert.EqualValues(t, 2, s.Queues[0].Ready+s.Schemas[0].Outbox.Pending+int64(s.Schemas[0].Intents.Open))
+		assert.EqualValues(t, 2, s.Queues[0].Ready+s.Schemas[0].Outbox.Pending+s.Schemas[0].Intents.Open)
 	})
 }
 
 func TestRetryOfManyKeepsTheirOrder(t *testing.T) {
 	t.Parallel()
 	o := migrated(t)
-	o.seed("dead", batchRows+5, "no")
+	o.seed("dead", 2005, "no")
 	o.ok("dead retry --all")
-	assert.Equal(t, batchRows+5, o.count(`pgmq.q_shop where headers->>'messageId' = 'm' || msg_id`))
+	assert.Equal(t, 2005, o.count(`pgmq.q_shop where headers->>'messageId' = 'm' || msg_id`))
 }
 
 func TestRowIsParkedForEachDestinationApart(t *testing.T) {

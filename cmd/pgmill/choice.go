@@ -1,111 +1,186 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
-	"maps"
+	"iter"
+	"reflect"
 	"slices"
-	"strings"
-	"sync/atomic"
 	"time"
+
+	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/pgmq"
+	"github.com/pgmill/pgmill/transport"
 )
 
 // choice is the arguments that pick entries. An entry must pass every flag.
 type choice struct {
-	Names     []given `arg:"" optional:"" name:"ref-or-id" help:"Refs from a listing, or message ids."`
-	Queue     given   `placeholder:"NAME" help:"Only dead letters of this pgmq queue."`
-	Topic     given   `placeholder:"TOPIC" help:"Only this topic."`
-	Reason    given   `placeholder:"TEXT" help:"Only those whose reason contains this text."`
-	OlderThan age     `placeholder:"AGE" help:"Only those set aside longer ago than this, such as 12h or 30d."`
+	Names       []given `arg:"" optional:"" name:"ref-or-id" help:"Refs from a listing, or message ids."`
+	State       []given `placeholder:"STATE" help:"Only these states: ready, running, retrying, scheduled, blocked, parked, dead, unrouted, kept or done."`
+	Service     given   `placeholder:"NAME" help:"Only this service's."`
+	Queue       given   `placeholder:"NAME" xor:"place" help:"Only this queue's."`
+	Destination given   `placeholder:"NAME" xor:"place" help:"Only outbox rows for this destination."`
+	Topic       given   `placeholder:"TOPIC" help:"Only this topic."`
+	Key         given   `placeholder:"KEY" help:"Only this key, such as an order's id."`
+	ID          given   `placeholder:"ID" help:"Only this message id."`
+	Reason      given   `placeholder:"TEXT" help:"Only those whose reason contains this text."`
+	Payload     given   `placeholder:"TEXT" help:"Only those whose payload contains this text."`
+	Group       given   `placeholder:"ID" help:"Only this group of pgmill failures."`
+	OlderThan   age     `placeholder:"AGE" help:"Only those stored or set aside longer ago than this, such as 12h or 30d."`
+	Since       moment  `placeholder:"TIME" help:"Only those stored or set aside since this time or age."`
 }
 
-func (c choice) narrows() bool {
-	return len(c.Names) > 0 || c.Queue+c.Topic+c.Reason != "" || c.OlderThan != 0
-}
+func (c choice) narrows() bool { return !reflect.ValueOf(c).IsZero() }
 
-// search is a choice among a kind's shelves.
+// search is the entries that a command is about: those that match any of its filters.
 type search struct {
 	*env
-	kind    kind
-	shelves map[string]shelf
-	names   []string // Of the shelves, sorted.
-	filter  filter
-	wanted  []given
+	admin   *admin.Admin
+	noun    string
+	filters []admin.Filter
 }
 
-func (c choice) search(ctx context.Context, e *env, k kind) (*search, error) {
-	if err := e.connect(ctx); err != nil {
+// search connects, and narrows the choice to the config's service. With a verb, it
+// keeps to the entries which that applies to.
+func (c choice) search(ctx context.Context, e *env, k kind, v admin.Verb, budget time.Duration) (*search, error) {
+	f, err := c.filter(k, v)
+	if err != nil {
 		return nil, err
 	}
-	shelves, err := k.open(ctx, e, string(c.Queue))
-	s := &search{e, k, shelves, slices.Sorted(maps.Keys(shelves)), filter{topic: string(c.Topic), reason: string(c.Reason)}, c.Names}
-	if err == nil && c.OlderThan != 0 {
-		err = e.pool.QueryRow(ctx, `select now()`).Scan(&s.filter.before)
-		s.filter.before = s.filter.before.Add(-time.Duration(c.OlderThan))
+	s := &search{env: e, noun: k.noun()}
+	if s.admin, err = e.admin(ctx, budget); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(e.requireSomething(ctx), s.confine(ctx, f, k)); err != nil {
+		return nil, err
+	}
+	e.adoptDeadLetters(ctx, s.admin)
+	if len(c.Names) > 0 {
+		err = s.resolve(ctx, texts[string](c.Names), v)
 	}
 	return s, err
 }
 
-// filters returns what to look for on one shelf: all its refs at once, and each message id.
-func (s *search) filters(shelfName string) (all []filter) {
-	if len(s.wanted) == 0 {
-		return []filter{s.filter}
+func (c choice) filter(k kind, v admin.Verb) (admin.Filter, error) {
+	f := admin.Filter{
+		States: texts[admin.State](c.State), Service: string(c.Service), Place: string(c.Queue + c.Destination),
+		Topic: string(c.Topic), Key: string(c.Key), MessageID: string(c.ID), Reason: string(c.Reason), Payload: string(c.Payload),
+		Group: string(c.Group), OlderThan: time.Duration(c.OlderThan), Since: c.Since.Time,
 	}
-	byKey := s.filter
-	for _, name := range s.wanted {
-		place, key, _ := strings.Cut(string(name), "/")
-		if s.shelves[place] == nil || key == "" {
-			byID := s.filter
-			byID.messageID = string(name)
-			all = append(all, byID)
-		} else if place == shelfName {
-			byKey.keys = append(byKey.keys, key)
+	allowed := admin.States()
+	if k != "" {
+		allowed = []admin.State{admin.State(k)}
+	} else if v != "" {
+		allowed = v.States()
+	}
+	// A flag that cannot narrow a command is refused, lest the operator count on it.
+	for _, state := range f.States {
+		if !slices.Contains(allowed, state) {
+			return f, usage("--state %.40q does not apply here; choose from %s", state, allowed)
 		}
 	}
-	if byKey.keys != nil {
-		all = append(all, byKey)
+	if f.States == nil && (k != "" || v != "") {
+		f.States = allowed
 	}
-	return all
+	switch state := admin.State(k); {
+	case c.Queue != "" && (state == admin.Parked || state == admin.Kept):
+		return f, usage("--queue applies only to a queue's messages")
+	case c.Destination != "" && state != "" && state != admin.Parked:
+		return f, usage("--destination applies only to outbox rows")
+	case c.Queue != "":
+		f.Store = admin.Queue
+	case c.Destination != "":
+		f.Store = admin.Outbox
+	}
+	return f, nil
 }
 
-// each visits the chosen entries, up to limit unless that is zero, and reports
-// whether there are more. A ref or id that matches nothing is an error.
-func (s *search) each(ctx context.Context, limit int, visit func(shelfName string, e entry)) (more bool, err error) {
-	var found atomic.Int64
-	defer s.progress(func() string {
-		if n := found.Load(); n > 0 {
-			return "Found " + counted(n, s.kind.noun)
+// confine makes filters for the parts of the database that --schema, or else the
+// config, names.
+func (s *search) confine(ctx context.Context, f admin.Filter, k kind) error {
+	add := func(store admin.Store, schema, place string) {
+		if part := f; store == "" || cmp.Or(f.Store, store) == store {
+			part.Store, part.Schema, part.Place = cmp.Or(store, f.Store), schema, cmp.Or(f.Place, place)
+			s.filters = append(s.filters, part)
 		}
-		return "Searching"
-	})()
-	if limit > 0 {
-		s.filter.enough = limit + 1
 	}
-	refs, ids := map[string]bool{}, map[string]bool{}
-	for _, name := range s.names {
-		for _, f := range s.filters(name) {
-			for e, err := range matching(ctx, s.shelves[name], f) {
-				if err != nil {
-					return false, err
+	state, queue := admin.State(k), s.ownQueue()
+	if state == admin.Parked || state == admin.Kept {
+		if _, err := s.ownSchemas(ctx); err != nil {
+			return err
+		}
+	}
+	switch {
+	case len(s.flags.Schema) > 0:
+		for _, schema := range s.namedSchemas() {
+			add("", schema, "")
+		}
+		return nil
+	case f.Service != "" || s.flags.Config == "" && queue == "" && len(s.namedSchemas()) == 0:
+		add("", "", "")
+		return nil
+	}
+	schemas := s.namedSchemas()
+	if len(schemas) == 0 && s.flags.Config != "" {
+		schemas = orDefaultSchema(nil)
+	} else if len(schemas) == 0 {
+		schemas = []string{""}
+	}
+	for _, schema := range schemas {
+		add(admin.Outbox, schema, "")
+		if s.config.Transport == transport.SQL {
+			add(admin.Log, schema, "")
+		}
+	}
+	if add(admin.Queue, "", queue); s.onPGMQ() && queue != "" && f.Place == "" {
+		add(admin.Queue, "", pgmq.Unrouted.String())
+	}
+	for _, schema := range schemas {
+		add(admin.Intents, schema, "")
+	}
+	return nil
+}
+
+// all yields the entries, and the errors of the tables that cannot be read.
+func (s *search) all(ctx context.Context, change func(*admin.Filter)) iter.Seq2[admin.Entry, error] {
+	return func(yield func(admin.Entry, error) bool) {
+		for _, f := range s.filters {
+			change(&f)
+			for e, err := range s.admin.All(ctx, f) {
+				if !yield(e, err) {
+					return
 				}
-				if e.Ref = ref(name, e.key); refs[e.Ref] {
-					continue
-				}
-				if limit > 0 && len(refs) == limit {
-					return true, nil
-				}
-				if refs[e.Ref] = true; len(s.wanted) > 0 {
-					ids[e.MessageID] = true
-				}
-				found.Add(1)
-				visit(name, e)
 			}
 		}
 	}
-	for _, name := range s.wanted {
-		if !refs[string(name)] && !ids[string(name)] {
-			return false, fmt.Errorf("no %s in %s matches %.100q", s.kind.noun, listed(s.names), name)
+}
+
+// resolve narrows the search to the entries that have these refs or message ids. A
+// name that matches nothing is an error.
+func (s *search) resolve(ctx context.Context, names []string, v admin.Verb) error {
+	defer s.progress(func() string { return "Searching" })()
+	var refs []string
+	var errs []error
+	find := func(change func(*admin.Filter)) (found bool) {
+		for e, err := range s.all(ctx, change) {
+			if errs = append(errs, err); err == nil {
+				refs, found = append(refs, e.Ref), true
+			}
+		}
+		return found
+	}
+	find(func(f *admin.Filter) { f.Refs = names })
+	byRef := slices.Sorted(slices.Values(refs))
+	for _, name := range names {
+		if _, isRef := slices.BinarySearch(byRef, name); !isRef && !find(func(f *admin.Filter) { f.MessageID = name }) {
+			missing := fmt.Errorf("no %s%s matches %.100q", s.noun, when(v != "" && s.noun == "message", fmt.Sprintf(" in the states %s", v.States())), name)
+			return errors.Join(append([]error{missing}, errs...)...)
 		}
 	}
-	return false, nil
+	for i := range s.filters {
+		s.filters[i].Refs = refs
+	}
+	return nil
 }

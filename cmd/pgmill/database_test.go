@@ -1,11 +1,14 @@
 package main
 
 import (
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
@@ -33,12 +36,13 @@ func TestDatabaseMayHaveOnlyPgmqOrOnlyTheSchema(t *testing.T) {
 	bare := operate(t, testenv.BareURL(t))
 	assert.Contains(t, bare.expect(exitFailed, "status").log, "neither")
 	bare.expect(exitFailed, "doctor")
+	bare.expect(exitFailed, "dead list")
 	bare.ok("migrate")
 	bare.sql(`select pgmill.publish('t', '{}', '{"messageId": "m1"}')`)
 	assert.EqualValues(t, 1, decoded[status](bare, "status").Schemas[0].Outbox.Pending)
-	assert.Regexp(t, `outbox +pgmill/1 +pending`, bare.ok("trace m1"))
+	assert.Regexp(t, `outbox +pgmill/1/ +ready`, bare.ok("trace m1"))
 	bare.ok("doctor --strict")
-	assert.Contains(t, bare.expect(exitFailed, "dead list").log, "no pgmq")
+	assert.Empty(t, bare.list("dead"))
 	assert.Contains(t, bare.withConfig("service: shop").expect(exitFailed, "doctor").out, "create extension pgmq")
 
 	queues := operate(t, testenv.URL(t))
@@ -93,11 +97,33 @@ func TestDoctorFindsOldSchemasLongTransactionsAndBloat(t *testing.T) {
 	assert.Contains(t, o.expect(exitFailed, "status").log, "pgmill migrate --schema pgmill")
 }
 
-func TestDoctorFindsQueuesThatPgDumpLeavesOut(t *testing.T) {
+func TestMigrateWritesFilesOnceAndChecksThem(t *testing.T) {
 	t.Parallel()
-	o := operate(t, testenv.ExtensionURL(t))
-	o.sql(`select pgmq.create('shop')`)
-	assert.Regexp(t, `ok +backups`, o.ok("doctor"))
-	o.sql(`alter extension pgmq add table pgmq.q_shop`) // As pgmq 1.5.1 does.
-	assert.Regexp(t, `warn +backups +pg_dump leaves out`, o.ok("doctor"))
+	o, folder := operate(t, testenv.BareURL(t)), filepath.Join(t.TempDir(), "migrations")
+	names := func() []string { return must(filepath.Glob(filepath.Join(folder, "*"))) }
+	steps := len(must(pgmill.Migrations("")))
+	assert.Contains(t, o.expect(exitFailed, "migrate files --check", folder).out, "pgmill_pgmill_0001_schema.sql")
+	assert.NoDirExists(t, folder)
+
+	o.ok("migrate files", folder)
+	require.Len(t, names(), steps)
+	assert.Regexp(t, `/20\d{12}_pgmill_pgmill_0001_schema.sql$`, names()[0])
+	// A project that has an older pgmill, and a migration of its own that is dated ahead.
+	require.NoError(t, os.Remove(names()[steps-1]))
+	require.NoError(t, os.WriteFile(filepath.Join(folder, "29990101000000_orders.sql"), []byte("create table orders ()"), 0o600))
+	o.expect(exitFailed, "migrate files --check", folder)
+	assert.Contains(t, o.ok("migrate files --schema pgmill --schema billing", folder), "29990101000001_pgmill_")
+	assert.Contains(t, o.ok("migrate files", folder), "up to date")
+	o.ok("migrate files --check --schema billing", folder)
+	require.Len(t, names(), 2*steps+1)
+	for _, name := range names() {
+		o.sql(string(must(os.ReadFile(name))))
+	}
+	o.ok("migrate status --schema pgmill --schema billing")
+
+	require.NoError(t, os.WriteFile(names()[0], []byte("-- mine"), 0o600))
+	for _, line := range []string{"migrate files", "migrate files --check"} {
+		assert.Contains(t, o.expect(exitFailed, line, folder).out, "changed")
+	}
+	assert.Equal(t, "-- mine", string(must(os.ReadFile(names()[0]))))
 }

@@ -1,17 +1,18 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/pgmill/pgmill/pgmqpubsub"
-	"github.com/pgmill/pgmill/transport"
+	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/schema"
 )
 
 type doctorCmd struct {
@@ -46,7 +47,15 @@ type exam struct {
 }
 
 func (x *exam) found(l level, detail string, fix ...string) {
-	x.findings = append(x.findings, finding{x.check, l, detail, append([]string{}, fix...)})
+	fix = slices.DeleteFunc(fix, func(step string) bool { return step == "" })
+	x.findings = append(x.findings, finding{x.check, l, redact(detail), orEmpty(fix)})
+}
+
+// otherwise says that all is well, unless the check in progress has found something.
+func (x *exam) otherwise(allWell string) {
+	if n := len(x.findings); n == 0 || x.findings[n-1].Check != x.check {
+		x.found(fine, allWell)
+	}
 }
 
 func (c doctorCmd) Run(ctx context.Context, e *env) error {
@@ -62,14 +71,15 @@ func (c doctorCmd) Run(ctx context.Context, e *env) error {
 		name string
 		run  func(context.Context) error
 	}{
-		{"pgmq", x.checkPGMQ}, {"schema", x.checkSchemas}, {"grants", x.checkGrants},
-		{"transactions", x.checkTransactions}, {"bloat", x.checkBloat}, {"backups", x.checkBackups},
+		{"server", x.checkServer}, {"pgmq", x.checkPGMQ}, {"schema", x.checkSchemas}, {"grants", x.checkGrants},
+		{"policies", x.checkPolicies}, {"queues", x.checkQueues}, {"backups", x.checkBackups}, {"routes", x.checkRoutes},
+		{"work", x.checkWork}, {"transactions", x.checkTransactions}, {"bloat", x.checkBloat},
 	} {
 		x.check = check.name
 		if err := check.run(ctx); ctx.Err() != nil {
 			return ctx.Err()
 		} else if err != nil {
-			x.found(fault, "cannot check: "+redact(err.Error()))
+			x.found(fault, "cannot check: "+err.Error())
 		}
 	}
 	if err := e.result(map[string][]finding{"findings": x.findings}, x.print); err != nil {
@@ -97,45 +107,59 @@ func (x *exam) print() {
 	}
 }
 
-func (x *exam) checkPGMQ(ctx context.Context) error {
-	in, err := pgmqpubsub.NewAdmin(x.pool).Installation(ctx)
-	name, version := x.config.Transport, "pgmq "+cmp.Or(in.Version, "(SQL-only install)")
-	// The transport has a default, which says nothing unless a service is configured.
-	needed := name == transport.PGMQTopics || name == transport.PGMQQueue && (x.flags.Config != "" || x.config.Service != "")
-	switch missing := errors.Is(err, pgmqpubsub.ErrNotInstalled); {
-	case missing && needed:
-		x.found(fault, "pgmq is not installed, and the "+name+" transport needs it", "create extension pgmq;")
-	case missing && len(x.schemas) == 0:
-		x.found(fault, "there is neither pgmq nor a schema of pgmill's", "Check the database URL, or run: pgmill migrate")
-	case missing:
-		x.found(fine, "pgmq is not installed; only the pgmq transports need it")
-	case errors.Is(err, pgmqpubsub.ErrTooOld):
-		x.found(fault, err.Error(), "alter extension pgmq update;")
-	case err != nil:
+func (x *exam) checkServer(ctx context.Context) error {
+	var version string
+	var readOnly bool
+	err := x.pool.QueryRow(ctx, `select current_setting('server_version'), current_setting('transaction_read_only')::bool`).Scan(&version, &readOnly)
+	if err != nil {
 		return err
-	case in.Topics:
-		x.found(fine, version+", with topics")
-	case name == transport.PGMQTopics:
-		x.found(fault, version+" has no topics", "Upgrade to pgmq 1.11, or choose the pgmq-queue transport.")
-	default:
-		x.found(fine, version+", without topics; only pgmq-topics and consumer groups need them")
 	}
+	if err := schema.CheckServer(ctx, x.pool); err != nil {
+		x.found(fault, err.Error())
+	} else if readOnly {
+		x.found(warning, "the database is read-only, so nothing is delivered", "Connect to the primary, or reset default_transaction_read_only.")
+	}
+	x.otherwise("Postgres " + version)
 	return nil
+}
+
+// checkWork looks for work that nobody does. What was set aside is for status to show,
+// and so is an outbox that no forwarder has come to yet.
+func (x *exam) checkWork(ctx context.Context) error {
+	a, err := admin.New(ctx, x.pool, admin.Config{})
+	if err != nil {
+		return err
+	}
+	o, err := a.Overview(ctx, admin.Filter{})
+	for _, p := range o.Problems {
+		switch {
+		case p.Kind == admin.SetAside, errors.Is(p.Err, pgmill.ErrNotMigrated), p.Filter.Store == admin.Outbox && p.Filter.Place == "":
+		case p.Filter.Schema != "" && !slices.Contains(x.schemas, p.Filter.Schema):
+		case p.Kind == admin.Unreadable:
+			x.found(warning, p.Text)
+		default:
+			x.found(warning, p.Text, p.Fix)
+		}
+	}
+	if err == nil {
+		x.otherwise("nothing waits for a destination, service, handler or command that is not running")
+	}
+	return err
 }
 
 func (x *exam) checkSchemas(ctx context.Context) error {
 	if len(x.schemas) == 0 {
 		x.found(warning, "there is no schema of pgmill's, which the outbox, the inbox and intents need", "pgmill migrate")
 	}
-	for _, schema := range x.schemas {
-		pending, err := pendingSteps(ctx, x.env, schema)
+	for _, name := range x.schemas {
+		pending, err := pendingSteps(ctx, x.env, name)
 		switch {
 		case err != nil:
-			x.found(fault, redact(err.Error()))
+			x.found(fault, err.Error())
 		case len(pending.Migrations) > 0:
-			x.found(fault, schema+" lacks "+strings.Join(pending.Migrations, ", "), "pgmill migrate --schema "+schema)
+			x.found(fault, name+" lacks "+strings.Join(pending.Migrations, ", "), "pgmill migrate --schema "+name)
 		default:
-			x.found(fine, schema+" is up to date")
+			x.found(fine, name+" is up to date")
 		}
 	}
 	return nil
@@ -145,12 +169,12 @@ func (x *exam) checkSchemas(ctx context.Context) error {
 func (x *exam) warnOfEach(ctx context.Context, allWell, query string, args ...any) error {
 	var detail, fix string
 	rows, _ := x.pool.Query(ctx, query, args...)
-	tag, err := pgx.ForEachRow(rows, []any{&detail, &fix}, func() error {
+	_, err := pgx.ForEachRow(rows, []any{&detail, &fix}, func() error {
 		x.found(warning, detail, fix)
 		return nil
 	})
-	if err == nil && tag.RowsAffected() == 0 {
-		x.found(fine, allWell)
+	if err == nil {
+		x.otherwise(allWell)
 	}
 	return err
 }
@@ -187,22 +211,9 @@ const bloatRows = 100_000
 func (x *exam) checkBloat(ctx context.Context) error {
 	return x.warnOfEach(ctx, "no table is weighed down by dead rows", `
 		select format('%I.%I has about %s dead rows beside %s live ones, in %s', schemaname, relname, n_dead_tup, n_live_tup,
-				pg_size_pretty(pg_total_relation_size(relid))),
+				pg_size_pretty((select relpages::bigint from pg_class where oid = relid) * current_setting('block_size')::int)),
 			format('End long transactions, then run: vacuum (analyze) %I.%I;', schemaname, relname)
 		from pg_stat_user_tables
 		where (schemaname = 'pgmq' or schemaname = any ($1::text[])) and n_dead_tup >= greatest($2::bigint, n_live_tup)
 		order by n_dead_tup desc`, x.schemas, bloatRows)
-}
-
-// checkBackups looks for the cause instead of a version: pg_dump leaves out a
-// table that belongs to an extension, unless the extension says otherwise.
-func (x *exam) checkBackups(ctx context.Context) error {
-	return x.warnOfEach(ctx, "pg_dump leaves out no queue", `
-		select format('pg_dump leaves out %s tables of pgmq %s, with all their messages', count(*), e.extversion),
-			'Rely on physical backups, or upgrade pgmq. See "Backups" in docs/operations.md.'
-		from pg_extension e
-			join pg_depend d on d.refclassid = 'pg_extension'::regclass and d.refobjid = e.oid and d.deptype = 'e'
-			join pg_class c on d.classid = 'pg_class'::regclass and c.oid = d.objid
-		where e.extname = 'pgmq' and c.relkind in ('r', 'p') and c.relname ~ '^[qa]_' and c.oid <> all (coalesce(e.extconfig, '{}'))
-		group by e.extversion`)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -13,8 +14,10 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill"
-	"github.com/pgmill/pgmill/intentstore"
-	"github.com/pgmill/pgmill/pgmqpubsub"
+	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/entries"
+	"github.com/pgmill/pgmill/internal/pgmq"
+	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/transport"
 )
 
@@ -22,16 +25,16 @@ const connectTimeout = 10 * time.Second
 
 // env is what a command works on.
 type env struct {
-	*console
+	*terminal
 	flags  globals
 	config transport.Config
 	pool   *pgxpool.Pool // Nil before connect.
 	opened []io.Closer
 }
 
-func newEnv(flags globals, con *console) (*env, error) {
+func newEnv(flags globals, con *terminal) (*env, error) {
 	config, err := transport.Load(string(flags.Config))
-	return &env{console: con, flags: flags, config: config}, err
+	return &env{terminal: con, flags: flags, config: config}, err
 }
 
 // errBadURL quotes nothing. What is shown of a malformed URL may be its password.
@@ -73,11 +76,9 @@ func (e *env) close() {
 
 // namedSchemas returns those of --schema, or else those that the config names.
 func (e *env) namedSchemas() (names []string) {
-	for _, name := range e.flags.Schema {
-		names = append(names, string(name))
-	}
+	names = texts[string](e.flags.Schema)
 	if c := e.config; names == nil {
-		names = []string{c.Outbox.Schema, c.Forwarder.Schema, c.Inbox.Schema, c.Intents.Schema}
+		names = []string{c.Outbox.Schema, c.Forwarder.Schema, c.Inbox.Schema, c.Intents.Schema, c.Consumer.Schema}
 		if c.Transport == transport.SQL {
 			names = append(names, cmp.Or(c.SQL.Schema, pgmill.DefaultSchema))
 		}
@@ -102,75 +103,104 @@ func (e *env) allSchemas(ctx context.Context) ([]string, error) {
 	if len(e.flags.Schema) > 0 {
 		return e.namedSchemas(), nil
 	}
-	rows, _ := e.pool.Query(ctx, `select schemaname::text from pg_catalog.pg_tables
-		where tablename in ('migrations', 'outbox', 'outbox_sent') group by 1 having count(*) = 3`)
-	found, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	found, err := entries.FindSchemas(ctx, e.pool)
 	return distinct(append(found, e.namedSchemas()...)), err
 }
 
-// pgmq returns the Admin of the database's queues, or nil if there is no pgmq.
-func (e *env) pgmq(ctx context.Context) (*pgmqpubsub.Admin, error) {
-	admin := pgmqpubsub.NewAdmin(e.pool)
-	_, err := admin.Installation(ctx)
-	if errors.Is(err, pgmqpubsub.ErrNotInstalled) {
-		return nil, nil
+// The budgets of an Admin: the library's own, and one that nothing exhausts.
+const (
+	quickly time.Duration = 0
+	exactly               = 365 * 24 * time.Hour
+)
+
+// admin connects, and returns the Admin of the schemas of --schema, or of all.
+func (e *env) admin(ctx context.Context, budget time.Duration) (*admin.Admin, error) {
+	if err := e.connect(ctx); err != nil {
+		return nil, err
 	}
-	return admin, err
+	config := admin.Config{Schemas: e.namedSchemas(), KeyHeader: e.config.Consumer.KeyHeader, Budget: budget}
+	a, err := admin.New(ctx, e.pool, config)
+	if err != nil || len(e.flags.Schema) > 0 {
+		return a, err
+	}
+	// The config's schemas have been checked, and do not hide the others.
+	config.Schemas = nil
+	return admin.New(ctx, e.pool, config)
 }
 
-// road opens the configured transport if it is one that keeps its own dead
-// letters and unrouted messages, and otherwise returns nil.
-func (e *env) road(ctx context.Context) (*transport.Transport, error) {
-	if name := e.config.Transport; name != transport.AMQP && name != transport.SQL {
-		return nil, nil
+// side returns the connections for pgmill's own statements, until the command ends.
+func (e *env) side() *sidepool.Pool {
+	side := sidepool.Open(e.pool)
+	e.opened = append(e.opened, closer(side.Close))
+	return side
+}
+
+type closer func()
+
+func (c closer) Close() error {
+	c()
+	return nil
+}
+
+// onPGMQ reports whether the config's transport, or else the default one, is pgmq.
+func (e *env) onPGMQ() bool {
+	return slices.Contains([]string{"", transport.PGMQQueue, transport.PGMQTopics}, e.config.Transport)
+}
+
+// ownQueue returns the queue that the config's service reads, if it names one.
+func (e *env) ownQueue() string {
+	switch c := e.config; {
+	case c.Transport == transport.Local:
+		return cmp.Or(c.Service, transport.Local)
+	case c.Transport == transport.PGMQTopics:
+		return cmp.Or(c.PGMQ.Subscriber.Queue, c.Service)
+	case e.onPGMQ():
+		return cmp.Or(c.PGMQ.Subscriber.Queue, c.PGMQ.Publisher.Queue, c.Service)
+	default:
+		return c.Service
 	}
-	t, err := transport.Open(ctx, e.pool, e.config, nil)
-	if err == nil {
+}
+
+// ownSchemas returns those of --schema, or else those of the service whose config
+// is given, or else all.
+func (e *env) ownSchemas(ctx context.Context) ([]string, error) {
+	if named := e.namedSchemas(); len(named) > 0 || e.flags.Config != "" {
+		return orDefaultSchema(named), nil
+	}
+	schemas, err := e.allSchemas(ctx)
+	if err == nil && len(schemas) == 0 {
+		err = errors.New("this database has no schema of pgmill's; check the URL, or run pgmill migrate")
+	}
+	return schemas, err
+}
+
+// requireSomething fails for a database that pgmill has never worked in, whose empty
+// listings would mislead.
+func (e *env) requireSomething(ctx context.Context) error {
+	schemas, err := e.allSchemas(ctx)
+	if err != nil || len(schemas) > 0 {
+		return err
+	}
+	in, err := pgmq.Inspect(ctx, e.side())
+	if err == nil && !in.Installed {
+		err = errors.New("this database has neither pgmq nor a schema of pgmill's; check the URL, or run pgmill migrate")
+	}
+	return err
+}
+
+// adoptDeadLetters has the config's transport move into the service's queue the dead
+// letters that it kept elsewhere before schema 8. A service does so when it starts.
+func (e *env) adoptDeadLetters(ctx context.Context, a *admin.Admin) {
+	if !slices.Contains([]string{transport.Local, transport.AMQP, transport.SQL}, e.config.Transport) || e.ownQueue() == "" {
+		return
+	}
+	services, _ := a.Services(ctx) // If they cannot be read, it does no harm to go on.
+	if slices.ContainsFunc(services, func(s admin.Service) bool { return s.Queue == e.ownQueue() }) {
+		return
+	}
+	if t, err := transport.Open(ctx, e.pool, e.config, nil); err != nil {
+		e.warn(fmt.Errorf("dead letters from before the upgrade may be missing: %w", err))
+	} else {
 		e.opened = append(e.opened, t)
 	}
-	return t, err
 }
-
-func (e *env) intents(schema string) (*intentstore.Store, error) {
-	store, err := intentstore.NewStore(e.pool, intentstore.StoreConfig{Schema: schema})
-	if err == nil {
-		e.opened = append(e.opened, store)
-	}
-	return store, err
-}
-
-// places is everywhere that messages can be.
-type places struct {
-	pgmq    *pgmqpubsub.Admin // Nil if there is no pgmq.
-	schemas []string
-	// shelves are those of the amqp or sql transport, by the state of their entries.
-	shelves map[string]transport.Shelf
-}
-
-// everywhere connects, and finds what the database and the config have.
-func everywhere(ctx context.Context, e *env) (p places, err error) {
-	if err := e.connect(ctx); err != nil {
-		return p, err
-	}
-	if p.pgmq, err = e.pgmq(ctx); err != nil {
-		return p, err
-	}
-	if p.schemas, err = e.allSchemas(ctx); err != nil {
-		return p, err
-	}
-	road, err := e.road(ctx)
-	switch {
-	case err != nil:
-		return p, err
-	case road != nil:
-		p.shelves = map[string]transport.Shelf{unrouted: road.Unrouted()}
-		if e.config.Service != "" {
-			p.shelves[deadLetter] = road.DeadLetters()
-		}
-	case p.pgmq == nil && len(p.schemas) == 0:
-		return p, errNothingHere
-	}
-	return p, nil
-}
-
-var errNothingHere = errors.New("this database has neither pgmq nor a schema of pgmill's; check the URL, or run pgmill migrate")

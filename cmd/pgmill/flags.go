@@ -36,3 +36,27 @@ func (a *age) UnmarshalText(text []byte) error {
 	*a = age(d)
 	return nil
 }
+
+// moment is a time, or a date in UTC, or an age that counts back from now.
+type moment struct{ time.Time }
+
+func (m *moment) UnmarshalText(text []byte) (err error) {
+	for _, layout := range []string{time.RFC3339, time.DateOnly} {
+		if m.Time, err = time.Parse(layout, string(text)); err == nil {
+			return nil
+		}
+	}
+	var ago age
+	if ago.UnmarshalText(text) != nil {
+		return errors.New("must be a time such as 2027-01-02T15:04:05Z, a date, or an age such as 12h or 30d")
+	}
+	m.Time = time.Now().Add(-time.Duration(ago))
+	return nil
+}
+
+func texts[T ~string](list []given) (converted []T) {
+	for _, item := range list {
+		converted = append(converted, T(item))
+	}
+	return converted
+}

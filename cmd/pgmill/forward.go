@@ -5,9 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"maps"
-	"net"
-	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -19,7 +16,7 @@ import (
 )
 
 type forwardCmd struct {
-	Health  given `placeholder:"HOST:PORT" help:"Serve GET /healthz at this address."`
+	Health  given `placeholder:"HOST:PORT" help:"Serve /healthz, and /metrics for Prometheus, at this address."`
 	MaxLag  age   `default:"1m" placeholder:"AGE" help:"Be unhealthy once a row has been due for this long (${default})."`
 	Verbose bool  `short:"v" help:"Log debug lines too."`
 }
@@ -49,54 +46,50 @@ func (c forwardCmd) logger(e *env) *slog.Logger {
 }
 
 func (c forwardCmd) forward(ctx context.Context, e *env, log *slog.Logger) error {
-	forwarders, err := openForwarders(ctx, e, log)
-	if err != nil {
+	if err := e.connect(ctx); err != nil {
 		return err
 	}
-	started := []any{"schemas", slices.Sorted(maps.Keys(forwarders)), "transport", e.config.Transport}
-	var listener net.Listener
+	// It never goes looking for schemas: another service's outbox may be meant for another transport.
+	schemas := []string{cmp.Or(e.config.Forwarder.Schema, e.config.Outbox.Schema, pgmill.DefaultSchema)}
+	if len(e.flags.Schema) > 0 {
+		schemas = e.namedSchemas()
+	}
+	started := []any{"schemas", schemas, "transport", e.config.Transport}
+	var jobs []func(context.Context) error
+	// This comes first, since instruments belong to the meter provider of their time.
 	if c.Health != "" {
-		if listener, err = net.Listen("tcp", string(c.Health)); err != nil {
+		h, err := listen(ctx, e, string(c.Health), schemas, time.Duration(c.MaxLag))
+		if err != nil {
 			return err
 		}
-		started = append(started, "health", "http://"+listener.Addr().String()+healthPath)
+		jobs, started = append(jobs, h.serve), append(started, "health", "http://"+h.listener.Addr().String()+healthPath)
+	}
+	for _, schema := range schemas {
+		f, err := openForwarder(ctx, e, schema, log)
+		if err != nil {
+			return err
+		}
+		jobs = append(jobs, f.Run)
 	}
 	running, ctx := errgroup.WithContext(ctx)
-	for _, f := range forwarders {
-		running.Go(func() error { return f.Run(ctx) })
-	}
-	if listener != nil {
-		h := &health{forwarders: forwarders, maxLag: time.Duration(c.MaxLag)}
-		running.Go(func() error { return h.serve(ctx, listener) })
+	for _, job := range jobs {
+		running.Go(func() error { return job(ctx) })
 	}
 	log.Info("Forwarding", started...)
 	return running.Wait()
 }
 
-// openForwarders returns a forwarder by schema. It never goes looking for
-// schemas: another service's outbox may be meant for another transport.
-func openForwarders(ctx context.Context, e *env, log *slog.Logger) (map[string]*outboxforwarder.Forwarder, error) {
-	if err := e.connect(ctx); err != nil {
+func openForwarder(ctx context.Context, e *env, schema string, log *slog.Logger) (*outboxforwarder.Forwarder, error) {
+	config := e.config
+	config.Forwarder.Schema = schema
+	t, err := transport.Open(ctx, e.pool, config, watermill.NewSlogLogger(log.With("schema", schema)))
+	if err != nil {
 		return nil, err
 	}
-	config := e.config
-	schemas := []string{cmp.Or(config.Forwarder.Schema, config.Outbox.Schema, pgmill.DefaultSchema)}
-	if len(e.flags.Schema) > 0 {
-		schemas = e.namedSchemas()
+	e.opened = append(e.opened, t)
+	f, err := t.NewForwarder()
+	if err == nil {
+		e.opened = append(e.opened, f)
 	}
-	forwarders := map[string]*outboxforwarder.Forwarder{}
-	for _, schema := range schemas {
-		config.Forwarder.Schema = schema
-		t, err := transport.Open(ctx, e.pool, config, watermill.NewSlogLogger(log.With("schema", schema)))
-		if err != nil {
-			return nil, err
-		}
-		e.opened = append(e.opened, t)
-		f, err := t.NewForwarder()
-		if err != nil {
-			return nil, err
-		}
-		e.opened, forwarders[schema] = append(e.opened, f), f
-	}
-	return forwarders, nil
+	return f, err
 }

@@ -2,8 +2,10 @@ package main
 
 import (
 	"encoding/json"
+	"io"
 	"net/http"
 	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -93,4 +95,34 @@ func TestCommandsWorkBehindATransactionPooler(t *testing.T) {
 	child, _ := o.forward("")
 	testenv.Eventually(t, "both messages in the queue", func() bool { return o.count("pgmq.q_shop") == 2 })
 	assert.NotContains(t, child.Output(), "ERROR")
+}
+
+func TestForwardServesMetricsAndOutlastsAReadOnlySpell(t *testing.T) {
+	t.Parallel()
+	o := migrated(t).withConfig("pgmq: {publisher: {queue: shop}}\nforwarder: {retryDelay: 20ms, maxRetryDelay: 50ms}")
+	o.sql(`select pgmq.create('shop')`)
+	child, awaitHealth := o.forward("")
+	writer := must(o.pool.Acquire(t.Context()))
+	defer writer.Release()
+	run := func(query string) { must(writer.Exec(t.Context(), query)) }
+	database := writer.Conn().Config().Database
+	run(`alter database ` + database + ` set default_transaction_read_only = on`)
+	run(`select pg_terminate_backend(pid) from pg_stat_activity where datname = current_database() and application_name = 'pgmill'`)
+	awaitHealth("ok", http.StatusOK)
+	run(`select pgmill.publish('t', '{}')`)
+	testenv.Eventually(t, "a refused write", func() bool { return strings.Contains(child.Output(), "read-only") })
+	assert.Contains(t, o.ok("status --json"), `"pending": 1`)
+	assert.Regexp(t, `warn +server +the database is read-only`, o.ok("doctor"))
+	assert.Contains(t, o.expect(exitFailed, "cancel --all --yes").log, "read-only")
+	run(`alter database ` + database + ` reset default_transaction_read_only`)
+	testenv.Eventually(t, "the message in the queue", func() bool { return o.count("pgmq.q_shop") == 1 })
+
+	request := must(http.NewRequestWithContext(t.Context(), http.MethodGet, regexp.MustCompile(`http://[^/]+`).FindString(child.Output())+metricsPath, nil))
+	request.Close = true
+	response, err := http.DefaultClient.Do(request)
+	require.NoError(t, err)
+	defer response.Body.Close()
+	metrics := string(must(io.ReadAll(response.Body)))
+	assert.Regexp(t, `(?m)^messaging_client_sent_messages_total\{.*\} [1-9]`, metrics)
+	assert.Regexp(t, `(?m)^pgmill_backlog_messages\{.*"pgmill/default".*\} 0$`, metrics)
 }

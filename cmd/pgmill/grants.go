@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
 // need is the privileges that a job takes on the tables whose names match a pattern.
@@ -21,22 +23,35 @@ const everything = "select, insert, update, delete"
 var needs = []need{
 	{"write to the outbox", ownSchema, "migrations", "select"},
 	{"write to the outbox", ownSchema, "outbox", "insert"},
-	{"forward", ownSchema, "migrations", "select"},
+	{"forward", ownSchema, "migrations|pauses", "select"},
 	{"forward", ownSchema, "outbox", "select, update, delete"},
-	{"forward", ownSchema, "outbox_sent", everything},
+	{"forward", ownSchema, "outbox_sent|destinations", everything},
 	{"use the inbox", ownSchema, "migrations", "select"},
-	{"use the inbox", ownSchema, "inbox", everything},
-	{"run intents", ownSchema, "migrations", "select"},
-	{"run intents", ownSchema, "intents|intent_renewals", everything},
-	{"use the sql transport", ownSchema, "migrations", "select"},
-	{"use the sql transport", ownSchema, "sql_.*", everything},
+	{"use the inbox", ownSchema, "inbox|heartbeats", everything},
+	{"run intents", ownSchema, "migrations|pauses", "select"},
+	{"run intents", ownSchema, "intents|intent_.*|heartbeats", everything},
+	{"broadcast", ownSchema, "migrations", "select"},
+	{"broadcast", ownSchema, "broadcasts|broadcast_round", everything},
+	{"use the sql transport", ownSchema, "migrations|pauses", "select"},
+	{"use the sql transport", ownSchema, "sql_.*|" + serviceTables + "|" + queueTables, everything},
+	{"use another transport", ownSchema, "migrations|pauses", "select"},
+	{"use another transport", ownSchema, "outbox", "select, update"},
+	{"use another transport", ownSchema, "amqp_unrouted|" + serviceTables + "|" + queueTables, everything},
 	{"publish to pgmq", "pgmq", "meta|topic_bindings", "select"},
 	{"publish to pgmq", "pgmq", "q_.*", "select, insert"},
+	{"publish to pgmq", "pgmq", "q_unrouted", "delete"},
+	{"publish to pgmq", "pgmq", "a_pgmill_subscriptions", everything},
+	{"consume from pgmq", ownSchema, "migrations|pauses", "select"},
+	{"consume from pgmq", ownSchema, serviceTables, everything},
 	{"consume from pgmq", "pgmq", "meta", "select"},
 	{"consume from pgmq", "pgmq", "topic_bindings", "select, insert, delete"},
-	{"consume from pgmq", "pgmq", "q_.*", "select, update, delete"},
-	{"consume from pgmq", "pgmq", "a_.*", everything},
+	{"consume from pgmq", "pgmq", "[qa]_.*", everything},
 }
+
+const (
+	serviceTables = "services|replicas|handlers|intakes"
+	queueTables   = "queue|queue_archive"
+)
 
 // lacking returns the statements that would give role what it lacks of n.
 func (n need) lacking(ctx context.Context, e *env, role string, schemas []string) ([]string, error) {
@@ -81,8 +96,39 @@ func (x *exam) checkGrants(ctx context.Context) error {
 	for _, job := range jobs {
 		x.found(warning, fmt.Sprintf("%s lacks grants to %s", role, job), fixes[job]...)
 	}
-	if len(jobs) == 0 {
-		x.found(fine, role+" has every grant")
-	}
+	x.otherwise(role + " has every grant")
 	return nil
+}
+
+// checkPolicies looks for tables whose rows the role cannot see. Those of pgmq are
+// checked with the queues, unless another role is asked about.
+func (x *exam) checkPolicies(ctx context.Context) error {
+	schemas := x.schemas
+	if x.Role != "" {
+		schemas = append([]string{"pgmq"}, schemas...)
+	}
+	const secured = `select format('%I.%I', nspname, relname) from pg_class c join pg_namespace s on s.oid = relnamespace
+		where nspname = any ($1::text[]) and relrowsecurity`
+	return pgx.BeginFunc(ctx, x.pool, func(tx pgx.Tx) error {
+		find := func(query string) ([]string, error) {
+			rows, _ := tx.Query(ctx, query+` order by 1`, schemas)
+			return pgx.CollectRows(rows, pgx.RowTo[string])
+		}
+		tables, err := find(secured)
+		if err == nil && len(tables) > 0 && x.Role != "" {
+			_, err = tx.Exec(ctx, `select set_config('role', $1::text, true)`, string(x.Role))
+		}
+		if err == nil && len(tables) > 0 {
+			tables, err = find(secured + ` and ` + sidepool.HidesRows("c.oid"))
+		}
+		if err != nil {
+			return err
+		}
+		for _, table := range tables {
+			x.found(fault, "row-level security keeps the role from rows of "+table,
+				"Give it a policy for all commands with using (true), or run: alter table "+table+" disable row level security;")
+		}
+		x.otherwise("row-level security hides nothing in " + listed(schemas))
+		return nil
+	})
 }

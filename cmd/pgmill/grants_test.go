@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -16,9 +17,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/broadcast"
 	"github.com/pgmill/pgmill/inboxmiddleware"
 	"github.com/pgmill/pgmill/intentstore"
 	"github.com/pgmill/pgmill/internal/testenv"
+	"github.com/pgmill/pgmill/internal/transporttest"
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 	"github.com/pgmill/pgmill/transport"
@@ -31,13 +34,23 @@ type restricted struct {
 	log   *testenv.Recorder
 }
 
-func restrictTo(t *testing.T, job string) restricted {
-	o, role := migrated(t), "app_"+strings.ToLower(rand.Text())
-	o.sql(`select pgmq.create('shop'), pgmq.create('unrouted'); create role ` + role)
-	t.Cleanup(func() {
+// newRole returns a role without any grant, and an operator who has that role.
+func (o operator) newRole() (string, operator) {
+	role := "app_" + strings.ToLower(rand.Text())
+	o.sql(`create role ` + role)
+	o.t.Cleanup(func() {
 		_, err := o.pool.Exec(context.Background(), `drop owned by `+role+`; drop role `+role)
-		assert.NoError(t, err)
+		assert.NoError(o.t, err)
 	})
+	as := o
+	as.url += cmp.Or(when(strings.Contains(o.url, "?"), "&"), "?") + "role=" + role
+	return role, as
+}
+
+func restrictTo(t *testing.T, job string) restricted {
+	o := migrated(t)
+	o.sql(`select pgmq.create('shop')`)
+	role, as := o.newRole()
 	warned := func() (fix []string) {
 		for _, f := range decoded[map[string][]finding](o, "doctor --role", role)["findings"] {
 			if f.Detail == role+" lacks grants to "+job {
@@ -50,7 +63,7 @@ func restrictTo(t *testing.T, job string) restricted {
 	require.NotEmpty(t, grants)
 	o.sql(strings.Join(grants, "\n"))
 	assert.Empty(t, warned())
-	return restricted{o, testenv.Connect(t, o.url, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["role"] = role }), testenv.Logger(t)}
+	return restricted{o, testenv.Connect(t, as.url), testenv.Logger(t)}
 }
 
 func (r restricted) await(from string, n int) {
@@ -122,13 +135,25 @@ var jobs = map[string]func(t *testing.T, r restricted){
 		r.await(`pgmill.intents where kept_at is null`, 0)
 	},
 	"use the sql transport": func(t *testing.T, r restricted) {
-		road := r.consume(transport.Config{Transport: transport.SQL, SQL: transport.SQLConfig{Retention: brief}})
-		require.NoError(t, road.Publisher().Publish("t", goodAndBad()...))
-		r.await(`pgmill.sql_dead_letters`, 1)
+		tr := r.consume(transport.Config{Transport: transport.SQL, SQL: transport.SQLConfig{Retention: brief}})
+		require.NoError(t, tr.Publisher().Publish("t", goodAndBad()...))
+		r.await(`pgmill.queue_archive`, 1)
 		r.await(`pgmill.sql_messages`, 0)
 	},
+	"use another transport": func(t *testing.T, r restricted) {
+		require.NoError(t, r.consume(transport.Config{Transport: transport.Local}).Publisher().Publish("t", goodAndBad()...))
+		r.await(`pgmill.queue`, 0)
+		r.await(`pgmill.queue_archive`, 1)
+	},
+	"broadcast": func(t *testing.T, r restricted) {
+		b := must(broadcast.New(r.pool, broadcast.Config{}, r.log))
+		defer b.Close()
+		messages := must(b.Subscribe(t.Context(), "t"))
+		require.NoError(t, b.Publish("t", goodAndBad()[0]))
+		assert.Equal(t, "good", transporttest.Receive(t, messages).UUID)
+	},
 	"publish to pgmq": func(t *testing.T, r restricted) {
-		for _, config := range []pgmqpubsub.PublisherConfig{{Queue: "shop"}, {Topics: testenv.HasTopics(t)}} {
+		for _, config := range []pgmqpubsub.PublisherConfig{{Queue: "shop"}, {Topics: true}} {
 			publisher := must(pgmqpubsub.NewPublisher(r.pool, config, r.log))
 			require.NoError(t, errors.Join(publisher.Publish("shop", goodAndBad()...), publisher.Close()))
 		}
@@ -136,9 +161,6 @@ var jobs = map[string]func(t *testing.T, r restricted){
 	},
 	"consume from pgmq": func(t *testing.T, r restricted) {
 		config := transport.Config{PGMQ: transport.PGMQConfig{Subscriber: pgmqpubsub.SubscriberConfig{Lease: 10 * brief, ArchiveRetention: brief}}}
-		if testenv.HasTopics(t) {
-			config.Transport = transport.PGMQTopics
-		}
 		r.consume(config)
 		r.owner.sql(`select pgmq.send('shop', '{}'::jsonb, jsonb_build_object('messageId', id, 'name', 't')) from unnest(array['good', 'bad']) as id`)
 		r.await(`pgmq.q_shop`, 0)
@@ -149,17 +171,17 @@ var jobs = map[string]func(t *testing.T, r restricted){
 func (r restricted) consume(config transport.Config) *transport.Transport {
 	t := r.owner.t
 	config.Service = "shop"
-	road := must(transport.Open(t.Context(), r.pool, config, r.log))
-	t.Cleanup(func() { assert.NoError(t, road.Close()) })
+	tr := must(transport.Open(t.Context(), r.pool, config, r.log))
+	t.Cleanup(func() { assert.NoError(t, tr.Close()) })
 	router := must(message.NewRouter(message.RouterConfig{}, nil))
-	router.AddConsumerHandler("h", "t", road.Subscriber(), slowOrBad)
-	r.run(func(ctx context.Context) error { return road.Run(ctx, router) })
+	router.AddConsumerHandler("h", "t", tr.Subscriber(), slowOrBad)
+	r.run(func(ctx context.Context) error { return tr.Run(ctx, router) })
 	select {
-	case <-road.Running():
+	case <-tr.Running():
 	case <-time.After(time.Minute):
 		t.Fatal("the transport did not start")
 	}
-	return road
+	return tr
 }
 
 func TestGrantsThatTheDoctorPrescribesAreEnough(t *testing.T) {
@@ -167,6 +189,9 @@ func TestGrantsThatTheDoctorPrescribesAreEnough(t *testing.T) {
 	for _, n := range needs {
 		require.Contains(t, jobs, n.job)
 	}
+	o := migrated(t)
+	covered := strings.Join(each(needs, func(n need) string { return when(n.schema == ownSchema, n.tables) }), "|")
+	assert.Zero(t, o.count(`pg_tables where schemaname = 'pgmill' and tablename !~ '^(`+covered+`)$'`), "some table is part of no job")
 	for job, do := range jobs {
 		t.Run(job, func(t *testing.T) {
 			t.Parallel()

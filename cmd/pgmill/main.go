@@ -1,9 +1,10 @@
 // Command pgmill is the operator's tool for a database that pgmill works in. It
-// migrates schemas, forwards an outbox, and finds, retries and discards what was
-// set aside. Run "pgmill --help", or see docs/command.md.
+// migrates schemas, forwards an outbox, and shows and mends what waits or was set
+// aside, all through package admin. Run "pgmill --help", or see docs/command.md.
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,14 +39,29 @@ type cli struct {
 	Forward forwardCmd `cmd:"" group:"Run" help:"Move an outbox into the configured transport, until stopped."`
 	Prune   pruneCmd   `cmd:"" group:"Run" help:"Delete old records of finished work."`
 
-	Status statusCmd `cmd:"" group:"Look" help:"Count what is waiting and what was set aside."`
-	Trace  traceCmd  `cmd:"" group:"Look" help:"Show everywhere that a message has been."`
-	Doctor doctorCmd `cmd:"" group:"Look" help:"Check the database's set-up, and say what to do."`
+	Status    statusCmd    `cmd:"" group:"Look" help:"Count what is waiting and what was set aside."`
+	List      listCmd      `cmd:"" group:"Look" help:"List messages in any state, a line each."`
+	Show      showCmd      `cmd:"" group:"Look" help:"Print messages in full, with headers and payload."`
+	Failures  failuresCmd  `cmd:"" group:"Look" help:"Group failures by topic, handler and kind of error."`
+	Trace     traceCmd     `cmd:"" group:"Look" help:"Show where a message has been, and what it caused."`
+	Schedules schedulesCmd `cmd:"" group:"Look" help:"List recurring commands, with their next and last run."`
+	Services  servicesCmd  `cmd:"" group:"Look" help:"List services, with their replicas, subscriptions and destinations."`
+	Doctor    doctorCmd    `cmd:"" group:"Look" help:"Check the database's set-up, and say what to do."`
 
-	Dead     asideCmd `cmd:"" group:"Mend" set:"entries=dead letters" help:"Messages that a consumer gave up on."`
-	Unrouted asideCmd `cmd:"" group:"Mend" set:"entries=unrouted messages" help:"Messages whose topic no queue was bound to."`
-	Parked   asideCmd `cmd:"" group:"Mend" set:"entries=parked rows" help:"Outbox rows that a destination refused. Each holds back its key."`
-	Kept     asideCmd `cmd:"" group:"Mend" set:"entries=kept intents" help:"Commands that ran out of attempts."`
+	Retry        retryCmd        `cmd:"" group:"Change" help:"Send failed messages on their way again."`
+	RunNow       runNowCmd       `cmd:"" group:"Change" help:"Make scheduled or retrying messages due."`
+	Cancel       cancelCmd       `cmd:"" group:"Change" help:"Delete messages that are waiting."`
+	Discard      discardCmd      `cmd:"" group:"Change" help:"Delete messages that were set aside."`
+	Pause        pauseCmd        `cmd:"" group:"Change" help:"Pause a queue, a destination, a command or a schedule."`
+	Resume       resumeCmd       `cmd:"" group:"Change" help:"Resume what was paused."`
+	Replay       replayCmd       `cmd:"" group:"Change" help:"Give past events to one service."`
+	Destinations destinationsCmd `cmd:"" group:"Change" help:"List the outbox's destinations, or take one away."`
+	Queues       queuesCmd       `cmd:"" group:"Change" help:"Mend pgmq's queues, or release that of a retired service."`
+
+	Dead     asideCmd `cmd:"" group:"Set aside" set:"entries=dead letters" help:"Messages that a consumer gave up on."`
+	Unrouted asideCmd `cmd:"" group:"Set aside" set:"entries=unrouted messages" help:"Messages whose topic nobody has subscribed to."`
+	Parked   asideCmd `cmd:"" group:"Set aside" set:"entries=parked rows" help:"Outbox rows that a destination refused. Each holds back its key."`
+	Kept     asideCmd `cmd:"" group:"Set aside" set:"entries=kept intents" help:"Commands that ran out of attempts."`
 }
 
 type globals struct {
@@ -62,11 +78,11 @@ func main() {
 	if term.IsTerminal(int(os.Stdin.Fd())) {
 		keyboard = os.Stdin
 	}
-	os.Exit(run(ctx, os.Args[1:], newConsole(keyboard, os.Stdout, os.Stderr)))
+	os.Exit(run(ctx, os.Args[1:], newTerminal(keyboard, os.Stdout, os.Stderr)))
 }
 
 // run carries out a command line, and returns the exit code.
-func run(ctx context.Context, args []string, con *console) int {
+func run(ctx context.Context, args []string, con *terminal) int {
 	if len(args) == 0 {
 		args = []string{"--help"}
 	}
@@ -90,17 +106,17 @@ func run(ctx context.Context, args []string, con *console) int {
 	defer e.close()
 	command.BindTo(ctx, (*context.Context)(nil))
 	noun, _, _ := strings.Cut(command.Command(), " ")
-	err = command.Run(e, kinds[noun])
-	return report(ctx, con, errors.Join(err, con.out.err))
+	err = command.Run(e, kindNamed(noun))
+	return report(ctx, con, cmp.Or(err, con.out.failure()))
 }
 
-func report(ctx context.Context, con *console, err error) int {
+func report(ctx context.Context, con *terminal, err error) int {
 	if err == nil {
 		return 0
 	}
 	// The library's errors carry the name already. Once indented, a line of
 	// foreign text cannot pass for one of the command's.
-	con.note("pgmill: %s", strings.NewReplacer("pgmill: ", "", "\n", "\n  ").Replace(err.Error()))
+	con.note("pgmill: %s", strings.NewReplacer("pgmill: ", "", "admin: ", "", "\n", "\n  ").Replace(err.Error()))
 	switch {
 	case ctx.Err() != nil:
 		return exitInterrupted

@@ -34,7 +34,7 @@ type outcome struct {
 
 func execute(ctx context.Context, keyboard io.Reader, args ...string) outcome {
 	var out, log bytes.Buffer
-	code := run(ctx, args, newConsole(keyboard, &out, &log))
+	code := run(ctx, args, newTerminal(keyboard, &out, &log))
 	return outcome{code, out.String(), log.String()}
 }
 
@@ -135,7 +135,12 @@ func TestWrongUsageExitsWithTwoAndSaysWhy(t *testing.T) {
 		"statsu":                                 `did you mean "status"`,
 		"dead retry":                             "--all",
 		"dead discard --yes --topic=":            "--topic",
-		"dead discard --all --schema pgmill":     "--schema does not apply",
+		"cancel --yes --state running":           "does not apply",
+		"list --state asleep":                    "choose from",
+		"list --since yesterday":                 "must be a time",
+		"pause":                                  "name one queue",
+		"pause shop --command charge":            "name one queue",
+		"replay":                                 "--service",
 		"parked discard --queue shop":            "--queue applies only",
 		"prune inbox":                            "--older-than",
 		"prune inbox --yes --older-than=0s":      "above zero",
@@ -187,5 +192,5 @@ func (fullDisk) Write([]byte) (int, error) { return 0, io.ErrShortWrite }
 
 func TestOutputThatCannotBeWrittenIsAFailure(t *testing.T) {
 	t.Parallel()
-	assert.Equal(t, exitFailed, run(t.Context(), []string{"migrate", "sql"}, newConsole(nil, fullDisk{}, io.Discard)))
+	assert.Equal(t, exitFailed, run(t.Context(), []string{"migrate", "sql"}, newTerminal(nil, fullDisk{}, io.Discard)))
 }

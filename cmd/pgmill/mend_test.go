@@ -25,14 +25,14 @@ func (o operator) deploy(topic string, handle message.NoPublishHandlerFunc) (sto
 	t := o.t
 	config, err := transport.Load(o.flags[1])
 	require.NoError(t, err)
-	road, err := transport.Open(t.Context(), o.pool, config, testenv.Logger(t))
+	tr, err := transport.Open(t.Context(), o.pool, config, testenv.Logger(t))
 	require.NoError(t, err)
 	inbox, err := inboxmiddleware.NewInbox(o.pool, config.Inbox, nil)
 	require.NoError(t, err)
 	router, err := message.NewRouter(message.RouterConfig{}, nil)
 	require.NoError(t, err)
-	router.AddConsumerHandler("book", topic, road.Subscriber(), handle).AddMiddleware(inbox.Middleware("shipping.book"))
-	forwarder, err := road.NewForwarder()
+	router.AddConsumerHandler("book", topic, tr.Subscriber(), handle).AddMiddleware(inbox.Middleware("shipping.book"))
+	forwarder, err := tr.NewForwarder()
 	require.NoError(t, err)
 
 	ctx, cancel := context.WithCancel(t.Context())
@@ -40,15 +40,15 @@ func (o operator) deploy(topic string, handle message.NoPublishHandlerFunc) (sto
 	stop = sync.OnceFunc(func() {
 		cancel()
 		running.Wait()
-		assert.NoError(t, errors.Join(forwarder.Close(), road.Close(), inbox.Close()))
+		assert.NoError(t, errors.Join(forwarder.Close(), tr.Close(), inbox.Close()))
 	})
 	t.Cleanup(stop)
 	running.Go(func() {
 		defer cancel()
-		assert.NoError(t, road.Run(ctx, router))
+		assert.NoError(t, tr.Run(ctx, router))
 	})
 	select {
-	case <-road.Running():
+	case <-tr.Running():
 	case <-ctx.Done():
 		t.FailNow()
 	}
@@ -63,26 +63,21 @@ func cleanUpBroker(t *testing.T, url, service, topic string) {
 		defer conn.Close()
 		ch, err := conn.Channel()
 		require.NoError(t, err)
-		for _, suffix := range []string{"", ".error", ".unrouted"} {
-			_, err := ch.QueueDelete(service+suffix, false, false, false)
-			assert.NoError(t, err)
-		}
+		_, err = ch.QueueDelete(service, false, false, false)
+		assert.NoError(t, err)
 		assert.NoError(t, errors.Join(ch.ExchangeDelete(topic+".all", false, false), ch.ExchangeDelete(topic+".v1", false, false)))
 	})
 }
 
 func TestDeadLetterIsFoundRetriedAfterAFixAndAppliedOnce(t *testing.T) {
 	t.Parallel()
-	for _, road := range transport.Names() {
-		if road == transport.PGMQTopics && !testenv.HasTopics(t) {
-			continue // PGMQ_SQL names a pgmq without topics.
-		}
-		t.Run(road, func(t *testing.T) {
+	for _, name := range transport.Names() {
+		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			service := "shipping-" + strings.ToLower(rand.Text()[:10])
 			topic, database := service+".order-placed", testenv.BareURL
-			config := fmt.Sprintf("service: %s\ntransport: %s\nconsumer: {maxDeliveries: 2, retryDelay: 10ms}\n", service, road)
-			switch road {
+			config := fmt.Sprintf("service: %s\ntransport: %s\nconsumer: {maxDeliveries: 2, retryDelay: 10ms}\n", service, name)
+			switch name {
 			case transport.AMQP:
 				config += "amqp: {url: '" + testenv.AMQPURL(t) + "'}"
 				cleanUpBroker(t, testenv.AMQPURL(t), service, topic)
@@ -112,14 +107,23 @@ func TestDeadLetterIsFoundRetriedAfterAFixAndAppliedOnce(t *testing.T) {
 			assert.Contains(t, o.ok("dead show order-7"), "no carrier for Iceland")
 			assert.Contains(t, o.ok("trace order-7"), "no carrier for Iceland")
 			s := decoded[status](o, "status")
-			assert.EqualValues(t, 1, s.DeadLetters+s.Parked)
+			assert.EqualValues(t, 1, s.DeadLetters)
+			assert.Contains(t, o.ok("failures"), "no carrier for Iceland")
 			assert.Zero(t, o.count("shipments"))
 
+			o.ok("pause", service)
 			o.deploy(topic, book)
 			assert.Equal(t, "Retried 1 dead letter.\n", o.ok("dead retry", dead[0].Ref))
 			o.expect(exitFailed, "dead retry", dead[0].Ref)
 			publish("order-7") // A repeat, which the inbox must drop.
 			publish("last")
+			testenv.Eventually(t, "all three in the queue", func() bool {
+				return len(decoded[listResult](o, "list --key 7 --queue", service).Entries) == 3
+			})
+			assert.Contains(t, o.ok("status"), "was paused by")
+			assert.Regexp(t, service+` +`+name+` +\S+ \(paused\) +1 +default +`+topic+` +book`, o.ok("services"))
+			assert.Zero(t, o.count("shipments"))
+			o.ok("resume", service)
 			testenv.Eventually(t, "the key's last message", func() bool { return o.count(`shipments where message_id = 'last'`) == 1 })
 
 			assert.Equal(t, 1, o.count(`shipments where message_id = 'order-7'`))

@@ -7,12 +7,14 @@ import (
 	"strings"
 
 	"github.com/pgmill/pgmill"
+	"github.com/pgmill/pgmill/internal/pgmq"
 )
 
 type migrateCmd struct {
 	Apply  migrateApplyCmd  `cmd:"" default:"1" help:"Apply the pending migrations. This is the default."`
 	Status migrateStatusCmd `cmd:"" help:"List the pending migrations, and exit with 1 if there are any."`
 	SQL    migrateSQLCmd    `cmd:"" help:"Print the migrations, for a migration tool of your own."`
+	Files  migrateFilesCmd  `cmd:"" help:"Write the migrations that a Supabase migrations folder lacks."`
 }
 
 // steps names some of a schema's migrations.
@@ -72,6 +74,14 @@ func (migrateApplyCmd) Run(ctx context.Context, e *env) error {
 	if err != nil {
 		return err
 	}
+	if e.onPGMQ() {
+		// A role that may not do this can still migrate, and the doctor says what is left.
+		mended, err := pgmq.MendAll(ctx, e.side())
+		for _, q := range mended {
+			e.note("Mended pgmq queue %s.", oneLine(q.String()))
+		}
+		e.warn(err)
+	}
 	return printSteps(e, "applied", pending)
 }
 
@@ -92,17 +102,18 @@ type migrateSQLCmd struct {
 	After uint16 `placeholder:"VERSION" help:"Leave out the migrations up to this version."`
 }
 
-func (c migrateSQLCmd) Run(e *env) error {
-	type script struct {
-		Schema string `json:"schema"`
-		Name   string `json:"name"`
-		SQL    string `json:"sql"`
-	}
-	scripts := []script{}
+// script is one migration of one schema.
+type script struct {
+	Schema string `json:"schema"`
+	Name   string `json:"name"`
+	SQL    string `json:"sql"`
+}
+
+func (c migrateSQLCmd) scripts(e *env) (scripts []script, err error) {
 	for _, schema := range orDefaultSchema(e.namedSchemas()) {
 		migrations, err := pgmill.Migrations(schema)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		for _, m := range migrations {
 			if m.Version > int(c.After) {
@@ -110,7 +121,15 @@ func (c migrateSQLCmd) Run(e *env) error {
 			}
 		}
 	}
-	return e.result(map[string][]script{"migrations": scripts}, func() {
+	return scripts, nil
+}
+
+func (c migrateSQLCmd) Run(e *env) error {
+	scripts, err := c.scripts(e)
+	if err != nil {
+		return err
+	}
+	return e.result(map[string][]script{"migrations": orEmpty(scripts)}, func() {
 		for _, s := range scripts {
 			e.say("-- %s: %s\n%s", s.Schema, s.Name, s.SQL)
 		}

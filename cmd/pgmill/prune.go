@@ -1,12 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
 
 	"github.com/pgmill/pgmill/inboxmiddleware"
+	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/outboxforwarder"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 )
@@ -50,28 +53,53 @@ func (c pruneCmd) Run(ctx context.Context, e *env) error {
 	if err := e.connect(ctx); err != nil {
 		return err
 	}
-	find := e.schemasToChange
-	if c.What == "archives" {
-		find = e.queuesToChange
-	}
-	names, err := find(ctx, string(c.Queue))
+	names, err := c.places(ctx, e)
 	if err != nil {
 		return err
 	}
 	action := fmt.Sprintf("delete %ss older than %v from %s%s", p.noun, older, listed(names), p.warning)
-	if err := c.confirm(ctx, e.console, action); err != nil {
+	if err := c.confirm(ctx, e.terminal, action); err != nil {
 		return err
 	}
 	var deleted int64
+	var errs []error
 	for _, name := range names {
 		stop := e.progress(func() string { return "Pruning " + oneLine(name) })
 		n, err := p.prune(ctx, e, name, older)
 		stop()
-		if deleted += n; err != nil {
-			return fmt.Errorf("stopped after %s: %w", counted(deleted, p.noun), err)
+		if deleted, errs = deleted+n, append(errs, err); ctx.Err() != nil {
+			break
 		}
 	}
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("deleted only %s: %w", counted(deleted, p.noun), err)
+	}
 	return e.result(map[string]int64{"deleted": deleted}, func() { e.say("Deleted %s.", counted(deleted, p.noun)) })
+}
+
+// places returns the queues or the schemas to prune.
+func (c pruneCmd) places(ctx context.Context, e *env) (names []string, err error) {
+	switch {
+	case c.What != "archives" && c.Queue != "":
+		return nil, usage("--queue applies only to archives")
+	case c.What != "archives":
+		return e.ownSchemas(ctx)
+	case len(e.flags.Schema) > 0:
+		return nil, usage("--schema does not apply to pgmq's archives")
+	}
+	if _, err := pgmq.Check(ctx, e.side()); err != nil {
+		return nil, err
+	}
+	if queue := cmp.Or(string(c.Queue), e.ownQueue()); queue != "" {
+		return []string{queue}, nil
+	}
+	queues, err := pgmq.Survey(ctx, e.side())
+	for _, q := range queues {
+		if q.Archive && q.Queue != pgmq.Unrouted {
+			names = append(names, q.Queue.String())
+		}
+	}
+	return names, err
 }
 
 func listed(names []string) string {

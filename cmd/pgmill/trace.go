@@ -1,14 +1,14 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
-	"github.com/pgmill/pgmill/inboxmiddleware"
-	"github.com/pgmill/pgmill/intentstore"
-	"github.com/pgmill/pgmill/outboxforwarder"
+	"github.com/pgmill/pgmill/admin"
 )
 
 type traceCmd struct {
@@ -17,35 +17,53 @@ type traceCmd struct {
 
 // sighting is one record of a message.
 type sighting struct {
-	At       time.Time `json:"at"`
-	Store    string    `json:"store"`
-	Where    string    `json:"where"`
-	State    string    `json:"state"`
-	Topic    string    `json:"topic"`
-	Attempts int       `json:"attempts"`
-	Reason   string    `json:"reason"`
+	At        time.Time `json:"at"`
+	Store     string    `json:"store"`
+	Where     string    `json:"where"`
+	State     string    `json:"state"`
+	MessageID string    `json:"messageId"`
+	Topic     string    `json:"topic"`
+	Attempts  int       `json:"attempts"`
+	Reason    string    `json:"reason"`
 }
 
 type trail struct {
 	MessageID string     `json:"messageId"`
 	Sightings []sighting `json:"sightings"`
+	CausedBy  string     `json:"causedBy"`
+	Caused    []sighting `json:"caused"`
 }
 
-func (t *trail) add(store, place, state string, e entry) {
-	t.Sightings = append(t.Sightings, sighting{e.At.UTC(), store, ref(place, e.key), state, e.Topic, e.Attempts, redact(e.Reason)})
+func sightings(found []admin.Entry) []sighting {
+	all := []sighting{}
+	for _, e := range found {
+		store := cmp.Or(when(e.Schema == "", "pgmq"), string(e.Store))
+		state := cmp.Or(when(e.State == admin.Dead, admin.Noun(e.State)), string(e.State))
+		all = append(all, sighting{e.At, store, e.Ref, state, e.MessageID, e.Topic, e.Attempts, entryOf(e).why()})
+	}
+	return all
 }
 
 func (c traceCmd) Run(ctx context.Context, e *env) error {
-	t := &trail{MessageID: string(c.MessageID)}
+	a, err := e.admin(ctx, exactly)
+	if err != nil {
+		return err
+	}
+	e.adoptDeadLetters(ctx, a)
 	stop := e.progress(func() string { return "Searching" })
-	err := t.search(ctx, e)
+	story, err := a.Story(ctx, string(c.MessageID))
 	stop()
 	if err != nil {
 		return err
 	}
-	if len(t.Sightings) == 0 {
-		return fmt.Errorf("found no record of message %.100q", t.MessageID)
+	t := trail{story.MessageID, sightings(story.Entries), story.CausedBy, sightings(story.Caused)}
+	for _, m := range story.Marks {
+		t.Sightings = append(t.Sightings, sighting{At: m.At.UTC(), Store: "inbox", Where: m.Schema + "/" + m.Consumer, State: "applied", MessageID: t.MessageID})
 	}
+	if len(t.Sightings)+len(t.Caused) == 0 {
+		return errors.Join(append([]error{fmt.Errorf("found no record of message %.100q", t.MessageID)}, story.Errors...)...)
+	}
+	e.warn(story.Errors...)
 	slices.SortStableFunc(t.Sightings, func(a, b sighting) int { return a.At.Compare(b.At) })
 	return e.result(t, func() {
 		rows := table{{"AT", "STORE", "WHERE", "STATE", "TOPIC", "ATTEMPTS", "REASON"}}
@@ -53,74 +71,11 @@ func (c traceCmd) Run(ctx context.Context, e *env) error {
 			rows.add(stamp(s.At), s.Store, s.Where, s.State, clip(s.Topic), s.Attempts, clip(s.Reason))
 		}
 		e.table(rows)
+		if t.CausedBy != "" {
+			e.say("Caused by %s.", oneLine(t.CausedBy))
+		}
+		for _, s := range t.Caused {
+			e.say("Caused %s (%s), which is %s in %s.", oneLine(s.MessageID), oneLine(s.Topic), s.State, oneLine(s.Where))
+		}
 	})
-}
-
-func (t *trail) search(ctx context.Context, e *env) error {
-	all, err := everywhere(ctx, e)
-	if err != nil {
-		return err
-	}
-	for _, schema := range all.schemas {
-		for _, search := range []func(context.Context, *env, string) error{t.searchOutbox, t.searchInbox, t.searchIntents} {
-			if err := search(ctx, e, schema); err != nil {
-				return err
-			}
-		}
-	}
-	if all.pgmq != nil {
-		rows, err := all.pgmq.Find(ctx, t.MessageID)
-		if err != nil {
-			return err
-		}
-		for _, row := range rows {
-			t.add("pgmq", row.Queue, string(row.State), queueEntry(row))
-		}
-	}
-	for state, shelf := range all.shelves {
-		for found, err := range matching(ctx, roadShelf{shelf}, filter{messageID: t.MessageID}) {
-			if err != nil {
-				return err
-			}
-			t.add(e.config.Transport, e.config.Transport, state, found)
-		}
-	}
-	return nil
-}
-
-func (t *trail) searchOutbox(ctx context.Context, e *env, schema string) error {
-	outbox, err := outboxforwarder.NewAdmin(e.pool, schema)
-	if err != nil {
-		return err
-	}
-	rows, err := outbox.Find(ctx, t.MessageID)
-	for _, row := range rows {
-		t.add("outbox", schema, string(row.State), outboxEntry(row))
-	}
-	return err
-}
-
-func (t *trail) searchInbox(ctx context.Context, e *env, schema string) error {
-	inbox, err := inboxmiddleware.NewInbox(e.pool, inboxmiddleware.Config{Schema: schema}, nil)
-	if err != nil {
-		return err
-	}
-	defer inbox.Close()
-	marks, err := inbox.Marks(ctx, t.MessageID)
-	for _, mark := range marks {
-		t.add("inbox", schema, "applied", entry{key: mark.Consumer, At: mark.AppliedAt})
-	}
-	return err
-}
-
-func (t *trail) searchIntents(ctx context.Context, e *env, schema string) error {
-	store, err := e.intents(schema)
-	if err != nil {
-		return err
-	}
-	intents, err := store.List(ctx, intentstore.Filter{IDs: []string{t.MessageID}})
-	for _, intent := range intents {
-		t.add("intents", schema, string(intent.State), intentEntry(intent))
-	}
-	return err
 }

@@ -162,7 +162,7 @@ func (c *counter) add(ctx context.Context, tx pgx.Tx, sc *scan, rows string, p *
 	}
 	result, _ := tx.Query(ctx, `select `+group+`, * from (
 		select place, service, state, awaits, `+kind+`, count(*), min(at), max(at),
-			min(case when attempts > 0 then created else greatest(created, due) end), min(tail collate "C")`+
+			min(since), min(tail collate "C")`+
 		sc.matching(rows, p)+` group by 1, 2, 3, 4, 5, 6, 7) as bucket`, *p...)
 	b := Bucket{Class: Class{Store: sc.store, Schema: sc.schema}}
 	var first, last, due pgtype.Timestamptz

@@ -52,7 +52,7 @@ func (s *Set) History(ctx context.Context, f Filter, topics []string) iter.Seq2[
 			for _, sc := range scans {
 				for len(next[sc]) == 0 && !sc.done {
 					if next[sc], _, err = s.read(ctx, sc, readEntries); err != nil {
-						yield(Entry{}, sc.failed(err))
+						yield(Entry{}, sc.failed(ctx, err))
 						return
 					}
 				}

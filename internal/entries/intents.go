@@ -87,6 +87,7 @@ func (s *Set) addIntents(_ context.Context, in schema.Schema) error {
 			state = 'retrying', attempts = 0, conflicts = 0, passes = 0, lapsed = null, kept_at = null, due_at = now()`) + byID)}
 
 	timers.states, timers.sorted = []State{Ready, Scheduled}, []column{{"due_at", "timestamptz"}, {"seq", "bigint"}}
+	timers.since = `t.due_at`
 	timers.state = `case when t.due_at > ` + now + ` then 'scheduled' else 'ready' end`
 	timers.actions = map[Verb]action{
 		Cancel: statement(`delete from ` + timers.name + byID),

@@ -107,7 +107,7 @@ func (s *Set) All(ctx context.Context, f Filter) iter.Seq2[Entry, error] {
 			for limit := cmp.Or(f.Limit, defaultLimit) + 1; !sc.done; limit = readEntries {
 				found, _, err := s.read(ctx, sc, limit)
 				if err != nil {
-					if sc.done = true; !yield(Entry{}, sc.failed(err)) || isGeneral(ctx, err) {
+					if sc.done = true; !yield(Entry{}, sc.failed(ctx, err)) || isGeneral(ctx, err) {
 						return
 					}
 				}

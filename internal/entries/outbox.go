@@ -113,6 +113,7 @@ func (s *Set) pendingTable(in schema.Schema, recorded []Destination) *table {
 	t.holds = `t.progress is not null and not ` + mine + ` ? 'done' and (` + mine + ` ? 'parked' or ` + moment("due") + ` > ` + now + `)`
 	t.blocker = holder + ` || '/' || d.slot`
 	t.attempts, t.reason = destinations.Count(mine+`->'attempts'`), mine+`->>'error'`
+	t.since = `greatest(t.created_at, t.due_at)`
 	t.at, t.due = `coalesce(`+moment("parked")+`, t.created_at)`, `coalesce(`+moment("due")+`, t.due_at)`
 
 	// A row that is parked for a destination that was removed has nowhere to go.
@@ -135,7 +136,8 @@ func (s *Set) pendingTable(in schema.Schema, recorded []Destination) *table {
 // rewrite returns the action that replaces the progress of those entries that meet
 // a condition. value may use the present one, as record. The claims go up, which
 // fences a forwarder that has read the row. A row without a destination has no
-// progress to keep a time in, so its own is changed.
+// progress to keep a time in, so its own is changed. The header of a delay that is cut
+// short goes, or the destination would wait for it.
 func rewrite(in schema.Schema, condition, value string) action {
 	query := in.SQL(`with chosen as (
 			select t.id, count(*) as n, bool_or(slot = '') as unwanted,
@@ -145,6 +147,7 @@ func rewrite(in schema.Schema, condition, value string) action {
 			where `) + condition + in.SQL(` group by t.id),
 		changed as (
 			update {{schema}}.outbox as t set progress = `+destinations.Progress("t")+` || (records - ''),
+				headers = case when due_at > now() and jsonb_typeof(headers) = 'object' then headers - '`+wire.DelayedUntil+`' else headers end,
 				due_at = case when unwanted and due_at > now() then now() else due_at end
 			from chosen where t.id = chosen.id returning n)
 		select coalesce(sum(n), 0)::bigint from changed`)

@@ -2,6 +2,7 @@ package entries
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strconv"
 	"time"
@@ -32,8 +33,6 @@ type PGMQQueue struct {
 	pgmq.Shape
 	// Service is the one that reads it or, if none is known to, the queue's own name.
 	Service string
-	// DeadIndexed says that an index finds the dead letters in its archive.
-	DeadIndexed bool
 }
 
 func header(name string) string { return `t.headers->>'` + name + `'` }
@@ -76,6 +75,7 @@ func waiting(t table, unrouted string) *table {
 	t.blocker = `case when ` + isHeld + ` then ` + holder + `::text end`
 	t.awaits = `case when t.read_ct > 0 then ` + awaits + ` end`
 	t.reason, t.due = header(queue.ErrorHeader), `t.vt`
+	t.since = `case when t.read_ct = 0 then greatest(t.vt, t.enqueued_at) else t.enqueued_at end`
 	runNow, remove := statement(`update `+t.name+` set vt = now()`+byMsgID+` and not `+unrouted), statement(`delete from `+t.name+byMsgID)
 	t.actions = map[Verb]action{Retry: runNow, RunNow: runNow, Cancel: remove, Discard: remove}
 	return &t
@@ -132,22 +132,18 @@ func (s *Set) addPlainQueue(_ context.Context, in schema.Schema) error {
 	return nil
 }
 
-// The index is known by its name, since reading its condition would lock its table.
-const deadIndexedSQL = `select substr(c.relname, length('pgmill_dead_') + 1)
-	from pg_catalog.pg_index i join pg_catalog.pg_class c on c.oid = i.indexrelid
-	where c.relnamespace = to_regnamespace('pgmq') and starts_with(c.relname, 'pgmill_dead_') and i.indisvalid`
-
 func (s *Set) addPGMQ(ctx context.Context, _ schema.Schema) error {
 	side := sidepool.Open(s.pool)
 	defer side.Close()
 	found, err := pgmq.Survey(ctx, side)
-	if err != nil || len(found) == 0 {
-		return err
+	// A pgmq from before message headers has none of pgmill's messages.
+	if slices.ContainsFunc(found, func(f pgmq.Found) bool { return f.Unusable != nil }) {
+		if _, err := pgmq.Check(ctx, side); errors.Is(err, pgmq.ErrTooOld) {
+			return nil
+		}
 	}
-	indexed, err := Select[struct{ Queue string }](ctx, s, deadIndexedSQL)
 	for _, f := range found {
 		q, key := PGMQQueue{Queue: f.Queue, Shape: f.Shape, Service: f.Queue.String()}, s.scope.KeyHeader
-		q.DeadIndexed = slices.Contains(indexed, struct{ Queue string }{f.Queue.String()})
 		if i := slices.IndexFunc(s.Services, func(v Service) bool { return v.PGMQQueue == f.Queue.String() }); i >= 0 {
 			q.Service, key = s.Services[i].Name, s.Services[i].KeyHeader
 		}
@@ -180,7 +176,7 @@ func (s *Set) addPGMQQueue(found PGMQQueue, key string) {
 		return
 	}
 	letters, acked := dead(describe(q.Archive, ", dead letters"), q, "message"), describe(q.Archive, ", archive")
-	if letters.where = queue.IsDead; found.DeadIndexed {
+	if letters.where = queue.IsDead; found.DeadIndex {
 		letters.indexed = queue.IsDead
 	}
 	acked.states, acked.state, acked.at, acked.where = []State{Done}, `'done'`, `t.archived_at`, `not (`+queue.IsDead+`)`

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"math"
 	"strconv"
 	"time"
@@ -211,6 +210,3 @@ func (s *scan) findHolders(ctx context.Context, tx pgx.Tx) error {
 	}
 	return nil
 }
-
-// failed names the table in its error.
-func (t *table) failed(err error) error { return fmt.Errorf("%s: %w", t.title, err) }

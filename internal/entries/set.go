@@ -43,14 +43,7 @@ type Set struct {
 	scope   Scope
 	opened  time.Time
 	tables  []*table
-	missing []missing
-}
-
-// missing is a part of the database that could not be opened.
-type missing struct {
-	store  Store
-	schema string
-	err    error
+	missing []partError
 }
 
 // Open finds the tables in a scope. It fails only if the database does not answer.
@@ -69,12 +62,14 @@ func Open(ctx context.Context, pool *pgxpool.Pool, scope Scope) (*Set, error) {
 		if err := add(ctx, in); isGeneral(ctx, err) {
 			general = err
 		} else if err != nil {
-			s.missing = append(s.missing, missing{store, in.String(), fmt.Errorf("%s: %w", in.String()+what, err)})
+			s.missing = append(s.missing, partError{store, in.String(), "", fmt.Errorf("%s: %w", in.String()+what, err)})
 		}
 	}
 	for _, in := range s.Schemas {
 		open("", in, ".pauses", s.addPauses)
-		open("", in, ".services", s.addServices)
+		if scope.Store != Outbox {
+			open("", in, ".services", s.addServices)
+		}
 		open(Outbox, in, ".destinations", s.addOutbox)
 		open(Log, in, ".sql_messages", s.addLog)
 		open(Queue, in, ".queue", s.addPlainQueue)
@@ -105,7 +100,7 @@ func (s *Set) findSchemas(ctx context.Context) error {
 		case isGeneral(ctx, err):
 			return err
 		case err != nil:
-			s.missing = append(s.missing, missing{schema: name, err: fmt.Errorf("schema %s: %w", name, err)})
+			s.missing = append(s.missing, partError{schema: name, error: fmt.Errorf("schema %s: %w", name, err)})
 		default:
 			s.Schemas = append(s.Schemas, in)
 		}
@@ -119,7 +114,7 @@ func (s *Set) Errors() []error { return s.errorsFor(Filter{}) }
 func (s *Set) errorsFor(f Filter) (errs []error) {
 	for _, m := range s.missing {
 		if (m.store == "" || f.Store == "" || m.store == f.Store) && (f.Schema == "" || f.Schema == m.schema) {
-			errs = append(errs, m.err)
+			errs = append(errs, m)
 		}
 	}
 	return errs
@@ -169,8 +164,8 @@ func (s *Set) endsAll(ctx context.Context, sc *scan, err error, errs *[]error) e
 		return nil
 	}
 	if isGeneral(ctx, err) {
-		return sc.failed(err)
+		return sc.failed(ctx, err)
 	}
-	sc.done, *errs = true, append(*errs, sc.failed(err))
+	sc.done, *errs = true, append(*errs, sc.failed(ctx, err))
 	return nil
 }

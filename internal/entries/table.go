@@ -73,6 +73,8 @@ type columns struct {
 	headers, messageID, topic, key    string
 	attempts, reason, handler         string
 	created, at, due, blocker, awaits string
+	// since is when it first was due.
+	since string
 	// payload is a bytea, and size estimates the bytes of the table's body.
 	payload, size string
 }
@@ -119,6 +121,7 @@ func (t *table) entries(rows string) string {
 		` + header(wire.Name) + ` as name, ` + text(header(delivery.CausationID)) + ` as cause,
 		coalesce(` + cmp.Or(c.attempts, `null`) + `, 0) as attempts, ` + text(c.reason) + ` as reason, ` + text(c.handler) + ` as handler,
 		` + c.created + ` as created, ` + cmp.Or(c.at, c.created) + ` as at, ` + cmp.Or(c.due, `null::timestamptz`) + ` as due,
+		` + cmp.Or(c.since, c.created) + ` as since,
 		` + text(c.blocker) + ` as blocker, ` + text(c.awaits) + ` as awaits,
 		` + c.payload + ` as payload, coalesce(` + c.size + `, 0) as size, $1::jsonb as holders`
 	if t.holds != "" {

@@ -2,29 +2,16 @@ package entries
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
-
-// isGeneral reports whether an error is the call's or the database's, and not one table's.
-func isGeneral(ctx context.Context, err error) bool {
-	return err != nil && (ctx.Err() != nil || pgerr.IsOutage(err) || pgconn.Timeout(err) || errors.As(err, new(beginError)))
-}
-
-// beginError is the failure to begin a transaction.
-type beginError struct{ error }
-
-func (e beginError) Unwrap() error { return e.error }
 
 // The settings go with the begin, because even preparing a statement waits for a
 // locked table. They leave the planner nothing but indexes.
@@ -70,7 +57,7 @@ func FromEach[T any](ctx context.Context, s *Set, errs *[]error, query string, a
 		if isGeneral(ctx, err) {
 			return nil, err
 		} else if err != nil {
-			*errs = append(*errs, fmt.Errorf("schema %s: %w", in, err))
+			*errs = append(*errs, partError{schema: in.String(), error: fmt.Errorf("schema %s: %w", in, err)})
 		}
 		all = append(all, found...)
 	}

@@ -17,8 +17,8 @@ type Fault struct {
 	Queue Queue
 	// Problem says what is wrong. Fix is empty if Problem says what to do too.
 	Problem, Fix string
-	// Mendable says that MendAll puts it right.
-	Mendable bool
+	// Mendable says that MendAll puts it right, and NotDumped that it is about backups.
+	Mendable, NotDumped bool
 }
 
 const mendFix = "As the owner of pgmq, run: pgmill migrate"
@@ -30,17 +30,17 @@ func Faults(ctx context.Context, db *sidepool.Pool) (faults []Fault, err error) 
 		return nil, err
 	}
 	for _, f := range found {
-		mendable := func(format string) {
-			faults = append(faults, Fault{f.Queue, fmt.Sprintf(format, f.Queue), mendFix, true})
+		mendable := func(notDumped bool, format string) {
+			faults = append(faults, Fault{f.Queue, fmt.Sprintf(format, f.Queue), mendFix, true, notDumped})
 		}
 		switch {
 		case !f.Exists || !f.Archive:
-			mendable("queue %q has lost its table or its archive")
+			mendable(false, "queue %q has lost its table or its archive")
 		case !f.Listed:
-			mendable("queue %q has no row in pgmq.meta, so pgmq does not list it")
+			mendable(false, "queue %q has no row in pgmq.meta, so pgmq does not list it")
 		}
 		if f.NotDumped {
-			mendable("pg_dump leaves out queue %q with all its messages and dead letters, because it is part of the pgmq extension")
+			mendable(true, "pg_dump leaves out queue %q with all its messages and dead letters, because it is part of the pgmq extension")
 		}
 		if f.Unusable != nil {
 			faults = append(faults, Fault{Queue: f.Queue, Problem: strings.TrimPrefix(f.Unusable.Error(), ErrUnusable.Error()+": ")})

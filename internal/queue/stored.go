@@ -60,7 +60,8 @@ type Stored struct {
 
 // Columns returns the select list of a Stored.
 func (q Queue) Columns() string {
-	return `enqueued_at, ` + q.Topic + `, coalesce(headers::text, ''), ` + q.Body
+	// A time without an end cannot be scanned.
+	return `case when isfinite(enqueued_at) then enqueued_at else 'epoch' end, ` + q.Topic + `, coalesce(headers::text, ''), ` + q.Body
 }
 
 // Fields appends the scan targets of a Stored.

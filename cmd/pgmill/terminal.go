@@ -15,16 +15,16 @@ import (
 	"time"
 )
 
-// console is the command's only way to the operator. Results go to out, and
+// terminal is the command's only way to the operator. Results go to out, and
 // all else to log.
-type console struct {
+type terminal struct {
 	keyboard io.Reader // Nil unless standard input is a terminal.
 	out, log *screen
 	json     bool
 }
 
-func newConsole(keyboard io.Reader, stdout, stderr io.Writer) *console {
-	return &console{
+func newTerminal(keyboard io.Reader, stdout, stderr io.Writer) *terminal {
+	return &terminal{
 		keyboard: keyboard,
 		out:      &screen{to: stdout, clean: escape},
 		log:      &screen{to: stderr, clean: func(text string) string { return escape(redact(text)) }},
@@ -49,19 +49,42 @@ func (s *screen) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (c *console) say(format string, args ...any)  { _, _ = fmt.Fprintf(c.out, format+"\n", args...) }
-func (c *console) note(format string, args ...any) { _, _ = fmt.Fprintf(c.log, format+"\n", args...) }
+func (s *screen) failure() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.err
+}
+
+func (c *terminal) say(format string, args ...any)  { _, _ = fmt.Fprintf(c.out, format+"\n", args...) }
+func (c *terminal) note(format string, args ...any) { _, _ = fmt.Fprintf(c.log, format+"\n", args...) }
+
+// warn tells of errors that the command goes on after.
+func (c *terminal) warn(errs ...error) {
+	for _, err := range errs {
+		if err != nil {
+			c.note("warning: %s", oneLine(err.Error()))
+		}
+	}
+}
 
 // result prints value under --json, and otherwise calls text.
-func (c *console) result(value any, text func()) error {
-	if !c.json {
+func (c *terminal) result(value any, text func()) error {
+	if c.json {
+		c.say("%s", indented(value, ""))
+	} else {
 		text()
-		return nil
 	}
-	encoder := json.NewEncoder(c.out)
-	encoder.SetIndent("", "  ")
+	return c.out.failure()
+}
+
+// indented returns a value as JSON whose later lines start with prefix.
+func indented(value any, prefix string) string {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetIndent(prefix, "  ")
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(value)
+	_ = encoder.Encode(value) // Results hold only plain values, and times that admin has bounded.
+	return strings.TrimSpace(text.String())
 }
 
 // table is rows of cells, the headings first.
@@ -69,7 +92,7 @@ type table [][]any
 
 func (t *table) add(cells ...any) { *t = append(*t, cells) }
 
-func (c *console) table(rows table) {
+func (c *terminal) table(rows table) {
 	var aligned bytes.Buffer
 	w := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
@@ -83,13 +106,22 @@ func (c *console) table(rows table) {
 	_, _ = aligned.WriteTo(c.out)
 }
 
+// tableOr prints a table that has more than its headings, and otherwise a sentence.
+func (c *terminal) tableOr(rows table, none string) {
+	if len(rows) > 1 {
+		c.table(rows)
+	} else {
+		c.say("%s", none)
+	}
+}
+
 // consent is the flag of every command that destroys something.
 type consent struct {
 	Yes bool `short:"y" help:"Do not ask. It is required when there is no terminal."`
 }
 
 // confirm returns nil if the operator agrees to an action such as "delete 3 rows".
-func (y consent) confirm(ctx context.Context, c *console, action string) error {
+func (y consent) confirm(ctx context.Context, c *terminal, action string) error {
 	if y.Yes {
 		return nil
 	}
@@ -117,7 +149,7 @@ func (y consent) confirm(ctx context.Context, c *console, action string) error {
 const progressEvery = 2 * time.Second
 
 // progress reports on work that takes a while, until stop is called.
-func (c *console) progress(state func() string) (stop func()) {
+func (c *terminal) progress(state func() string) (stop func()) {
 	began, done := time.Now(), make(chan struct{})
 	var reporter sync.WaitGroup
 	reporter.Go(func() {
