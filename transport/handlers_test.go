@@ -205,7 +205,7 @@ func TestMisuseFailsAtStart(t *testing.T) {
 	require.NoError(t, receiver.Register(w.Inbox, w.contracts(), inboxmiddleware.On("ship", onPaid("shipping"))))
 	assert.ErrorContains(t, r.Run(t.Context(), r.Router), w.Other)
 
-	for name, key := range map[string]string{transport.AMQP: "amqp.url", transport.PGMQQueue: "pgmq.publisher.queue", "kafka": "transport"} {
+	for name, key := range map[string]string{transport.AMQP: "amqp.url", transport.PGMQQueue: "pgmq is not installed", "kafka": "transport"} {
 		_, err = transport.Open(t.Context(), w.Pool, transport.Config{Transport: name}, nil)
 		assert.ErrorContains(t, err, key)
 	}

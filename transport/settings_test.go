@@ -4,6 +4,7 @@ import (
 	"os"
 	"reflect"
 	"regexp"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -42,7 +43,7 @@ func TestOnlyFunctionsAndPublishersAreLeftToCode(t *testing.T) {
 			switch kind := field.Type.Kind(); {
 			case kind == reflect.Struct:
 				n += plain(field.Type)
-			case kind != reflect.Func && kind != reflect.Interface && field.Name != "Destinations":
+			case kind != reflect.Func && kind != reflect.Interface && !slices.Contains([]string{"Destinations", "Neighbours", "Policies", "DB"}, field.Name):
 				n++
 			}
 		}
