@@ -1,4 +1,4 @@
-// Databasesql is the quickstart for code on database/sql, as with sqlc, GORM or
+// Databasesql is plainrouter for code on database/sql, as with sqlc, GORM or
 // ent. DATABASE_URL names a Postgres that has pgmq.
 package main
 
@@ -73,8 +73,8 @@ func main() {
 	inbox := must(inboxmiddleware.NewInbox(pool, inboxmiddleware.Config{}, logger))
 	defer inbox.Close()
 	router := must(message.NewRouter(message.RouterConfig{}, logger))
-	router.AddConsumerHandler("book", "placed-orders", subscriber, bookShipment).
-		AddMiddleware(inbox.Middleware("shipping.book", inboxmiddleware.WithSQL(db)))
+	router.AddPlugin(inbox.Plugin(inboxmiddleware.WithSQL(db)))
+	router.AddConsumerHandler("shipping.book", "placed-orders", subscriber, bookShipment)
 
 	check(placeOrder(ctx, db, outbox, watermill.NewUUID()))
 	fmt.Println("placed an order; Ctrl-C stops")

@@ -22,7 +22,7 @@ x-service: &service
     postgres: {condition: service_healthy}
     rabbitmq: {condition: service_healthy, required: false}
   healthcheck:
-    test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8080/healthz"]
+    test: [CMD, curl, --fail, --silent, "http://127.0.0.1:8080/readyz"]
     interval: 2s
     start_period: 10m # The first start compiles.
 

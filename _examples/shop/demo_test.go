@@ -32,8 +32,8 @@ func TestBooksBalanceOnEveryTransport(t *testing.T) {
 				shop.WaitLine(line)
 			}
 			assert.Equal(t, "Orders   100 placed: 96 committed, 4 rolled back", shop.WaitLine("Orders"))
-			assert.Equal(t, "Ends     91 confirmed, 1 cancelled for a shortage, 4 for a declined card", shop.WaitLine("Ends"))
-			assert.Contains(t, shop.WaitLine("Effects"), "91 shipments, 91 charges")
+			assert.Equal(t, "Ends     89 confirmed, 1 cancelled for a shortage, 4 for a declined card, 2 timed out", shop.WaitLine("Ends"))
+			assert.Regexp(t, `89 shipments in \d+ collections, 89 charges`, shop.WaitLine("Effects"))
 			assert.Regexp(t, `3 handlers failed once, \d\d events sent twice, 3 processes killed`, shop.WaitLine("Faults"))
 			shop.WaitLine("The books balance.")
 			require.NoError(t, shop.Wait())
@@ -58,7 +58,7 @@ func TestServicesNeverOutliveTheDemo(t *testing.T) {
 	}
 }
 
-// In the demo's plan, order-1 is confirmed, order-6 rolled back and order-11 declined.
+// In the demo's plan, order-1 is confirmed, order-6 rolled back, order-11 declined and order-13 never paid.
 var frauds = []struct{ name, commit, undo, rule string }{
 	{"lost order", `insert into demo.answers values ('lost', true)`, `delete from demo.answers where order_id = 'lost'`, "every accepted order"},
 	{
@@ -89,7 +89,27 @@ var frauds = []struct{ name, commit, undo, rule string }{
 		"missing stock", `update fulfilment.stock set available = available - 1 where sku = 'rye'`,
 		`update fulfilment.stock set available = available + 1 where sku = 'rye'`, "stock received",
 	},
-	{"unsent event", `select payments.publish('payments.forgotten', '{}')`, `delete from payments.outbox`, "nothing is left"},
+	{
+		"timeout that never ran", `update storefront.orders set status = 'placed' where id = 'order-13'`,
+		`update storefront.orders set status = 'cancelled' where id = 'order-13'`, "cancelled by its timeout",
+	},
+	{
+		"timeout of an order that would have been paid", `update storefront.orders set card = 'card-good' where id = 'order-13'`,
+		`update storefront.orders set card = 'card-unapproved' where id = 'order-13'`, "true cause",
+	},
+	{
+		"forgotten parcel", `insert into fulfilment.shipments (order_id) values ('forgotten')`,
+		`delete from fulfilment.shipments where order_id = 'forgotten'`, "collected every parcel",
+	},
+	{
+		"repeated collection", `insert into fulfilment.collections values ('2000-01-01', 0), ('2000-01-01', 0)`,
+		`delete from fulfilment.collections where at = '2000-01-01'`, "happened once",
+	},
+	{
+		"miscounted collection", `update fulfilment.collections set parcels = parcels + 1`,
+		`update fulfilment.collections set parcels = parcels - 1`, "its own parcels",
+	},
+	{"unsent event", `select pgmill.publish('payments.forgotten', '{}')`, `delete from pgmill.outbox`, "nothing is left"},
 }
 
 func TestAuditFindsEveryKindOfFraud(t *testing.T) {
@@ -109,31 +129,36 @@ func TestAuditFindsEveryKindOfFraud(t *testing.T) {
 	}
 }
 
-func TestDrillFailsIfAnInboxForgetsOrAMessageIsDead(t *testing.T) {
+func TestDrillFailsIfAnInboxForgetsATimeoutStaysOrAMessageIsDead(t *testing.T) {
 	t.Parallel()
 	shop, out := open(t, transport.PGMQQueue)
 	_, err := shop.Pool.Exec(t.Context(), `
 		create function forget() returns trigger language plpgsql as $$
 		begin
-			delete from fulfilment.inbox where consumer = 'fulfilment.ship';
+			delete from pgmill.inbox where consumer = 'fulfilment.ship';
 			return null;
 		end $$;
 		create trigger forget after insert on fulfilment.shipments for each row execute function forget();
 
 		create function repeat() returns trigger language plpgsql as $$
 		begin
-			insert into storefront.outbox (topic, headers, payload) values (new.topic, new.headers, new.payload);
+			insert into pgmill.outbox (service, topic, headers, payload) values (new.service, new.topic, new.headers, new.payload);
 			return null;
 		end $$;
-		create trigger twice after insert on storefront.outbox for each row
+		create trigger twice after insert on pgmill.outbox for each row
 		when (pg_trigger_depth() = 0 and new.topic = 'storefront.order-confirmed' and new.headers->>'aggregateId' = 'order-1')
 		execute function repeat();
 
-		select storefront.publish('storefront.order-confirmed', '"no event"')`)
+		create function ignore() returns trigger language plpgsql as $$ begin return null; end $$;
+		create trigger stay before delete on pgmill.intent_timers for each row
+		when (old.aggregate_id = 'order-2') execute function ignore();
+
+		select pgmill.publish('storefront.order-confirmed', '"no event"')`)
 	require.NoError(t, err)
 
 	require.ErrorIs(t, shop.Drill(t.Context(), demo.MinOrders), demo.ErrUnbalanced)
 	assert.Contains(t, out.String(), "FAILED   a confirmed order has exactly one shipment")
-	assert.Contains(t, out.String(), "deadLetters:1")
+	assert.Regexp(t, `FAILED   an order's timeout is cancelled .*: 1 still set`, out.String())
+	assert.Contains(t, out.String(), "0 waiting, 1 set aside")
 	assert.NotContains(t, out.String(), "The books balance")
 }

@@ -27,7 +27,7 @@ shop COMMAND -h lists a command's flags.`
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	commands := map[string]func(context.Context, *flag.FlagSet) error{"demo": runDemo, "serve": serve, "run": runServices}
+	commands := map[string]func(context.Context, *flag.FlagSet) error{"demo": runDemo, "serve": serve, "run": runService}
 	if len(os.Args) < 2 || commands[os.Args[1]] == nil {
 		fmt.Fprintln(os.Stderr, usage)
 		os.Exit(2)
@@ -75,10 +75,11 @@ func serve(ctx context.Context, flags *flag.FlagSet) error {
 	if err := parse(flags); err != nil {
 		return err
 	}
-	shop, err := demo.Start(ctx, demo.Options{Transport: *name, Listen: *listen, Out: os.Stdout, Log: os.Stderr})
+	shop, err := demo.Start(ctx, demo.Options{Transport: *name, Listen: *listen, Console: true, Out: os.Stdout, Log: os.Stderr})
 	if err != nil {
 		return err
 	}
-	fmt.Printf("\nThe shop is open at %s\nIts database is %s\nCtrl-C stops it and removes its data.\n", shop.URL(), shop.Database())
+	fmt.Printf("\nThe shop is open at %s\nIts console is at %[1]s/console/\nIts database is %s\nCtrl-C stops it and removes its data.\n",
+		shop.URL(), shop.Database())
 	return errors.Join(shop.Wait(ctx), shop.Close())
 }

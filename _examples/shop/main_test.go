@@ -49,7 +49,7 @@ func (r *report) String() string {
 func open(t *testing.T, transport string) (*demo.Shop, *report) {
 	t.Helper()
 	out := &report{}
-	shop, err := demo.Start(t.Context(), demo.Options{Transport: transport, Out: out})
+	shop, err := demo.Start(t.Context(), demo.Options{Transport: transport, Console: true, Out: out})
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		assert.NoError(t, shop.Close())

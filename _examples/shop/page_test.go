@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pgmill/pgmill/admin"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/transport"
 )
@@ -32,6 +33,19 @@ func browse(t *testing.T, url string) context.Context {
 	t.Cleanup(cancel)
 	require.NoError(t, chromedp.Do(ctx, chromedp.Navigate(url)))
 	return ctx
+}
+
+func request(t *testing.T, method, url, body string) (status int, answer string) {
+	t.Helper()
+	r, err := http.NewRequestWithContext(t.Context(), method, url, strings.NewReader(body))
+	require.NoError(t, err)
+	r.Close = true
+	response, err := http.DefaultClient.Do(r)
+	require.NoError(t, err)
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	require.NoError(t, err)
+	return response.StatusCode, string(text)
 }
 
 func TestPageFollowsOrdersLive(t *testing.T) {
@@ -68,16 +82,45 @@ func TestPageFollowsOrdersLive(t *testing.T) {
 	order("Declined card", "card-declined", "spelt", "1")
 	await(".order", "Declined card", "the card was declined", "payments.payment-declined", "storefront.order-cancelled")
 
+	// While the provider refuses the shop, an order's charge is kept for an operator.
+	toggleSuspension := func() {
+		require.NoError(t, chromedp.Do(ctx, chromedp.Click(chromedp.CSS("#suspended")), chromedp.WaitEnabled(chromedp.CSS("#suspended"))))
+	}
+	apply := func(verb admin.Verb, state admin.State) {
+		testenv.Eventually(t, "a command that is "+string(state), func() bool {
+			result, err := shop.Admin.Apply(t.Context(), verb, admin.Filter{Store: admin.Intents, States: []admin.State{state}}, nil)
+			require.NoError(t, err)
+			return result.Changed == 1
+		})
+	}
+	toggleSuspension()
+	order("Stuck and mended", "card-good", "oats", "1")
+	await(".order", "Stuck and mended", "stock-reserved")
+	inspect, err := chromedp.Run(ctx, chromedp.Evaluate[string](`document.querySelector(".inspect").href`))
+	require.NoError(t, err)
+	testenv.Eventually(t, "the console to say why the order is stuck", func() bool {
+		_, page := request(t, http.MethodGet, inspect, "")
+		return strings.Contains(page, "has suspended the shop")
+	})
+	toggleSuspension()
+	apply(admin.Retry, admin.Kept)
+	await(".order", "On its way as shipment")
+
+	order("Never paid", "card-unapproved", "wheat", "1")
+	await(".order", "Never paid", "stock-reserved")
+	apply(admin.RunNow, admin.Scheduled)
+	await(".order", "did not arrive in time", "storefront.order-cancelled")
+
 	const markup = `<img src=x> & "</h3>" '); --`
 	order(markup, "card-good", "rye", "2")
 	await(".order", "On its way as shipment", "€5.80")
-	// Only the best-effort destination can fill this list.
+	// Only the broadcast can fill this list.
 	await(".order .events", "order-placed", "stock-reserved", "payment-captured", "order-confirmed", "shipment-booked")
 	assert.Equal(t, markup, textOf(".order .customer"))
 	counts, err := chromedp.Run(ctx, chromedp.Evaluate[[]int](
 		`["img", ".order", ".order:first-child .done", ".failed"].map((s) => document.querySelectorAll(s).length)`))
 	require.NoError(t, err)
-	assert.Equal(t, []int{0, 3, 5, 2}, counts)
+	assert.Equal(t, []int{0, 5, 5, 3}, counts)
 
 	// go test -artifacts keeps the picture.
 	picture, err := chromedp.Run(ctx, chromedp.FullScreenshot(100))
@@ -88,7 +131,6 @@ func TestPageFollowsOrdersLive(t *testing.T) {
 func TestStorefrontRefusesBadOrdersAndTakesARepeatOnce(t *testing.T) {
 	t.Parallel()
 	shop, _ := open(t, transport.Local)
-	defer http.DefaultClient.CloseIdleConnections()
 	const good = `{"customer": "A", "card": "card-good", "lines": [{"sku": "rye", "quantity": 1}]}`
 	with := func(old, replacement string) string { return strings.Replace(good, old, replacement, 1) }
 	for _, c := range []struct {
@@ -108,21 +150,15 @@ func TestStorefrontRefusesBadOrdersAndTakesARepeatOnce(t *testing.T) {
 		{"b", with("1", "-1"), http.StatusBadRequest, "quantity"},
 		{"b", with("}]", `}, {"sku": "rye", "quantity": 1}]`), http.StatusBadRequest, "twice"},
 	} {
-		request, err := http.NewRequestWithContext(t.Context(), http.MethodPut, shop.URL()+"/orders/"+c.id, strings.NewReader(c.body))
-		require.NoError(t, err)
-		response, err := http.DefaultClient.Do(request)
-		require.NoError(t, err)
-		answer, err := io.ReadAll(response.Body)
-		require.NoError(t, err)
-		require.NoError(t, response.Body.Close())
-		assert.Equal(t, c.status, response.StatusCode, string(answer))
-		assert.Contains(t, string(answer), c.answer)
+		status, answer := request(t, http.MethodPut, shop.URL()+"/orders/"+c.id, c.body)
+		assert.Equal(t, c.status, status, answer)
+		assert.Contains(t, answer, c.answer)
 	}
 
 	var orders, events int
 	testenv.Eventually(t, "the order to ship", func() bool {
 		require.NoError(t, shop.Pool.QueryRow(t.Context(), `
-			select count(shipment), (select count(*) from fulfilment.inbox where consumer = 'fulfilment.reserve')
+			select count(shipment), (select count(*) from pgmill.inbox where consumer = 'fulfilment.reserve')
 			from storefront.orders`).Scan(&orders, &events))
 		return orders > 0
 	})

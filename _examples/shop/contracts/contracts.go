@@ -1,10 +1,11 @@
-// Package contracts holds the events that the shop's services exchange.
+// Package contracts holds the events that the shop's services exchange, and the
+// commands that they give themselves.
 package contracts
 
 import "github.com/pgmill/pgmill/envelopemarshal"
 
-// Events knows every event by its stable name and version.
-var Events = envelopemarshal.MustNew(
+// All knows every message by its stable name and version.
+var All = envelopemarshal.MustNew(
 	envelopemarshal.Contract[OrderPlacedV1]("storefront.order-placed", 1),
 	envelopemarshal.Contract[OrderPlaced]("storefront.order-placed", 2),
 	envelopemarshal.Upcast(func(old OrderPlacedV1) (OrderPlaced, error) {
@@ -18,9 +19,14 @@ var Events = envelopemarshal.MustNew(
 	envelopemarshal.Derived[ShipmentBooked]("fulfilment"),
 	envelopemarshal.Derived[PaymentCaptured]("payments"),
 	envelopemarshal.Derived[PaymentDeclined]("payments"),
+
+	envelopemarshal.Derived[ExpireOrder]("storefront"),
+	envelopemarshal.Derived[CollectParcels]("fulfilment"),
+	envelopemarshal.Derived[ChargeCard]("payments"),
+	envelopemarshal.Derived[VoidCharge]("payments"),
 )
 
-// Order is part of every event, and makes the order's id the event's key.
+// Order is part of every message about an order, and makes the order's id its key.
 type Order struct {
 	OrderID string `json:"orderId"`
 }
@@ -62,6 +68,7 @@ type Cause string
 const (
 	Shortage Cause = "shortage"
 	Declined Cause = "declined"
+	Unpaid   Cause = "unpaid"
 )
 
 // OrderCancelled asks every service to undo its part of an order.
@@ -90,3 +97,19 @@ type PaymentCaptured struct{ Order }
 
 // PaymentDeclined says that the provider refused the card.
 type PaymentDeclined struct{ Order }
+
+// ExpireOrder cancels an order that has not been paid in time.
+type ExpireOrder struct{ Order }
+
+// CollectParcels hands the shipments that have been booked to the courier.
+type CollectParcels struct{}
+
+// ChargeCard asks the provider for an order's money.
+type ChargeCard struct {
+	Order
+	Card  string `json:"card"`
+	Cents int    `json:"cents"`
+}
+
+// VoidCharge asks the provider to give back what it has taken for an order, and to take no more.
+type VoidCharge struct{ Order }

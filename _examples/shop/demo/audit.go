@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/pgmill/pgmill/_examples/shop/contracts"
 	"github.com/pgmill/pgmill/_examples/shop/provider"
-	"github.com/pgmill/pgmill/intentstore"
-	"github.com/pgmill/pgmill/outboxforwarder"
-	"github.com/pgmill/pgmill/transport"
+	"github.com/pgmill/pgmill/admin"
 )
 
 // ErrUnbalanced means that a rule of [Shop.Audit] is broken.
@@ -26,7 +25,7 @@ const booksSQL = `
 		from demo.answers
 		full join (select id as order_id, * from storefront.orders) as o using (order_id)
 		full join payments.payments as p using (order_id)
-		full join (select key as order_id, cents as charged from provider.charges) as c using (order_id)
+		full join (select key as order_id, cents as charged from provider.charges where cents is not null) as c using (order_id)
 		full join (select order_id, count(*) as shipments from fulfilment.shipments group by 1) as s using (order_id)
 		full join (select order_id, jsonb_object_agg(sku, quantity) as reservation from fulfilment.reservations group by 1) as r using (order_id)
 		full join (select order_id, jsonb_object_agg(sku, quantity) as ordered from lines group by 1) as l using (order_id)
@@ -49,9 +48,18 @@ var rules = []struct{ rule, offenders string }{
 	{"a cancelled order states its true cause", `
 		select order_id from books where status = 'cancelled' and case cause
 			when 'declined' then payment = 'declined' and card = '` + provider.DeclinedCard + `'
+			when 'unpaid' then payment = 'voided' and card = '` + provider.UnapprovedCard + `'
 			when 'shortage' then payment = 'voided' and ordered ?| array(
 				select sku from lines join fulfilment.stock using (sku) group by sku, received having sum(quantity) > received)
 		end is not true`},
+	{"an order that is never paid is cancelled by its timeout", `
+		select order_id from books where card = '` + provider.UnapprovedCard + `' and (status = 'cancelled' and cause = 'unpaid') is not true`},
+	{"the courier has collected every parcel", `
+		select order_id from fulfilment.shipments where collected_at in (select at from fulfilment.collections) is not true`},
+	{"each of the courier's collections happened once, with its own parcels", `
+		select at::text from fulfilment.collections
+		left join (select collected_at as at, count(*) as collected from fulfilment.shipments group by 1) as s using (at)
+		group by at, collected having count(*) > 1 or sum(parcels) <> coalesce(collected, 0)`},
 	{"stock received is stock available plus stock sold", `
 		select sku from fulfilment.stock
 		where received <> available + (select coalesce(sum((ordered->>sku)::integer), 0) from books where status = 'confirmed')`},
@@ -80,7 +88,8 @@ func (s *Shop) Audit(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	verdict("nothing is left waiting or set aside", left == leftovers{}, fmt.Sprintf("%+v", left))
+	verdict("an order's timeout is cancelled when its payment arrives, or it fails", left.timers == 0, fmt.Sprintf("%d still set", left.timers))
+	verdict("nothing is left waiting or set aside", left.waiting+left.setAside == 0, fmt.Sprintf("%d waiting, %d set aside", left.waiting, left.setAside))
 
 	if len(broken) > 0 {
 		return fmt.Errorf("%w; it is not so that %s", ErrUnbalanced, strings.Join(broken, ", nor that "))
@@ -89,50 +98,22 @@ func (s *Shop) Audit(ctx context.Context) error {
 	return nil
 }
 
-// leftovers counts outbox rows and intents that are waiting, and all that is set aside.
-type leftovers struct{ waiting, parked, kept, deadLetters, unrouted int }
+// leftovers counts the messages in the outbox, the queues and the intent store.
+type leftovers struct{ waiting, timers, setAside int }
 
 func (s *Shop) countLeft(ctx context.Context) (left leftovers, err error) {
-	for _, name := range services {
-		if err := errors.Join(s.countInSchema(ctx, name, &left), s.countInTransport(ctx, name, &left)); err != nil {
-			return left, fmt.Errorf("count what %s has left: %w", name, err)
+	recurring := contracts.All.Name(contracts.CollectParcels{})
+	for entry, err := range s.Admin.All(ctx, admin.Filter{}) {
+		switch {
+		case err != nil:
+			return left, fmt.Errorf("count what is left: %w", err)
+		case entry.State.SetAside():
+			left.setAside++
+		case entry.State == admin.Scheduled:
+			left.timers++
+		case entry.Topic != recurring: // There is always a next one.
+			left.waiting++
 		}
 	}
 	return left, nil
-}
-
-func (s *Shop) countInSchema(ctx context.Context, schema string, left *leftovers) error {
-	outbox, err := outboxforwarder.NewAdmin(s.Pool, schema)
-	if err != nil {
-		return err
-	}
-	store, err := intentstore.NewStore(s.Pool, intentstore.StoreConfig{Schema: schema})
-	if err != nil {
-		return err
-	}
-	defer store.Close()
-	rows, rowsErr := outbox.Stats(ctx)
-	intents, intentsErr := store.Count(ctx, intentstore.Filter{})
-	left.waiting += int(rows.Pending) + intents.Open
-	left.parked += int(rows.Parked)
-	left.kept += intents.Kept
-	return errors.Join(rowsErr, intentsErr)
-}
-
-func (s *Shop) countInTransport(ctx context.Context, name string, left *leftovers) error {
-	config := s.config
-	config.Service = name
-	t, err := transport.Open(ctx, s.Pool, config, nil)
-	if err != nil {
-		return err
-	}
-	defer t.Close()
-	dead, deadErr := t.DeadLetters().Count(ctx)
-	unrouted, unroutedErr := t.Unrouted().Count(ctx)
-	left.deadLetters += dead
-	if config.Transport != transport.AMQP {
-		left.unrouted = 0 // The services share one shelf.
-	}
-	left.unrouted += unrouted
-	return errors.Join(deadErr, unroutedErr)
 }

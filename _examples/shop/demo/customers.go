@@ -53,6 +53,8 @@ func plan(count int) []order {
 			o.rolledBack, o.basket.Customer = true, "Rolled Back"
 		case 10, 35, 60, 85:
 			o.basket.Card = provider.DeclinedCard
+		case 12, 62:
+			o.basket.Card = provider.UnapprovedCard
 		case 15, 40, 65, 90:
 			o.basket.Lines = append(o.basket.Lines, contracts.Line{SKU: "millstone", Quantity: 3})
 		case 20, 70:
@@ -112,7 +114,7 @@ func readAnswer(response *http.Response, o order) (accepted bool, err error) {
 }
 
 // placeAsOldRelease plays a storefront that has not been upgraded yet, and still
-// publishes version 1. It needs nothing but SQL.
+// publishes version 1, with no timeout. It needs nothing but SQL.
 func (s *Shop) placeAsOldRelease(ctx context.Context, o order) error {
 	line := o.basket.Lines[0]
 	product := storefront.Catalogue[slices.IndexFunc(storefront.Catalogue, func(p storefront.Product) bool { return p.SKU == line.SKU })]
@@ -125,7 +127,7 @@ func (s *Shop) placeAsOldRelease(ctx context.Context, o order) error {
 		if err != nil {
 			return err
 		}
-		_, err = tx.Exec(ctx, `select storefront.publish('storefront.order-placed', $1, $2)`,
+		_, err = tx.Exec(ctx, `select pgmill.publish('storefront.order-placed', $1, $2)`,
 			event, map[string]string{"version": "1", "aggregateType": "Order", "aggregateId": o.id})
 		return err
 	})

@@ -10,6 +10,9 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/pgmill/pgmill/_examples/shop/provider"
+	"github.com/pgmill/pgmill/admin"
 )
 
 //go:embed faults.sql
@@ -101,7 +104,7 @@ func (s *Shop) placeAll(ctx context.Context, orders []order) error {
 var errStalled = fmt.Errorf("no order has moved for %v", patience)
 
 // progress counts orders. unfinished also counts stock that is yet to be
-// released and payments that are yet to be voided.
+// released, payments that are yet to be voided and parcels that are yet to be collected.
 type progress struct{ committed, reserved, paid, shipped, cancelled, unfinished int }
 
 const progressSQL = `
@@ -109,6 +112,7 @@ const progressSQL = `
 		count(*) - count(shipment) - count(cause)
 		+ (select count(*) from payments.payments where status = 'pending')
 		+ (select count(*) from fulfilment.reservations join storefront.orders on id = order_id where cause is not null)
+		+ (select count(*) from fulfilment.shipments where collected_at is null)
 	from storefront.orders`
 
 // watch shows progress until every order has been placed and has come to its end.
@@ -126,6 +130,9 @@ func (s *Shop) watch(ctx context.Context, began time.Time, placed <-chan struct{
 		case <-placed:
 			done = true
 		default:
+		}
+		if err := s.timeOutUnapproved(ctx); err != nil {
+			return err
 		}
 		var p progress
 		if err := s.Pool.QueryRow(ctx, progressSQL).Scan(&p.committed, &p.reserved, &p.paid, &p.shipped, &p.cancelled, &p.unfinished); err != nil {
@@ -154,27 +161,45 @@ func (s *Shop) watch(ctx context.Context, began time.Time, placed <-chan struct{
 	}
 }
 
+// timeOutUnapproved spares the demo the wait for payments that will never come, by
+// running those orders' timeouts now. All other timeouts stay until they are cancelled.
+func (s *Shop) timeOutUnapproved(ctx context.Context) error {
+	rows, _ := s.Pool.Query(ctx, `select id from storefront.orders where status = 'placed' and reserved and card = $1`, provider.UnapprovedCard)
+	ids, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	if err != nil {
+		return err
+	}
+	for _, id := range ids {
+		timeout := admin.Filter{Store: admin.Intents, States: []admin.State{admin.Scheduled}, Key: id}
+		if _, err := s.Admin.Apply(ctx, admin.RunNow, timeout, nil); err != nil {
+			return fmt.Errorf("run the timeout of %s: %w", id, err)
+		}
+	}
+	return nil
+}
+
 const summarySQL = `
 	select
 		(select count(*) from demo.answers), (select count(*) from demo.answers where not accepted),
 		count(*), count(*) filter (where status = 'confirmed'),
-		count(*) filter (where cause = 'shortage'), count(*) filter (where cause = 'declined'),
-		(select count(*) from fulfilment.shipments), (select count(*) from provider.charges),
+		count(*) filter (where cause = 'shortage'), count(*) filter (where cause = 'declined'), count(*) filter (where cause = 'unpaid'),
+		(select count(*) from fulfilment.shipments), (select count(*) from fulfilment.collections where parcels > 0),
+		(select count(cents) from provider.charges),
 		(select coalesce(sum(cents), 0) from provider.charges),
 		(select count(last_value) from pg_sequences where schemaname = 'demo'), (select count(*) from demo.repeats)
 	from storefront.orders`
 
 // summarise prints what happened, as the database has it.
 func (s *Shop) summarise(ctx context.Context, elapsed time.Duration) error {
-	var sent, rolledBack, committed, confirmed, short, declined, shipments, charges, cents, failures, repeats int
+	var sent, rolledBack, committed, confirmed, short, declined, unpaid, shipments, collections, charges, cents, failures, repeats int
 	err := s.Pool.QueryRow(ctx, summarySQL).Scan(
-		&sent, &rolledBack, &committed, &confirmed, &short, &declined, &shipments, &charges, &cents, &failures, &repeats)
+		&sent, &rolledBack, &committed, &confirmed, &short, &declined, &unpaid, &shipments, &collections, &charges, &cents, &failures, &repeats)
 	if err != nil {
 		return err
 	}
 	s.printf("\nOrders   %d placed: %d committed, %d rolled back\n", sent, committed, rolledBack)
-	s.printf("Ends     %d confirmed, %d cancelled for a shortage, %d for a declined card\n", confirmed, short, declined)
-	s.printf("Effects  %d shipments, %d charges worth EUR %d.%02d\n", shipments, charges, cents/100, cents%100)
+	s.printf("Ends     %d confirmed, %d cancelled for a shortage, %d for a declined card, %d timed out\n", confirmed, short, declined, unpaid)
+	s.printf("Effects  %d shipments in %d collections, %d charges worth EUR %d.%02d\n", shipments, collections, charges, cents/100, cents%100)
 	s.printf("Faults   %d handlers failed once, %d events sent twice, %d processes killed\n", failures, repeats, s.killed)
 	s.printf("Rate     %.0f orders a second from end to end, %.1f s on %s\n\n", float64(sent)/elapsed.Seconds(), elapsed.Seconds(), s.options.Transport)
 	if failures == 0 || repeats == 0 {

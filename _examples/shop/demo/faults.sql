@@ -34,12 +34,9 @@ create table demo.repeats (message_id text not null);
 
 create function demo.repeat() returns trigger language plpgsql as $$
 begin
-    execute format('insert into %I.outbox (topic, headers, payload) values ($1, $2, $3)', tg_table_schema)
-    using new.topic, new.headers, new.payload;
+    insert into pgmill.outbox (service, topic, headers, payload) values (new.service, new.topic, new.headers, new.payload);
     insert into demo.repeats values (new.headers->>'messageId');
     return null;
 end $$;
 
-create trigger repeat after insert on storefront.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();
-create trigger repeat after insert on fulfilment.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();
-create trigger repeat after insert on payments.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();
+create trigger repeat after insert on pgmill.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();

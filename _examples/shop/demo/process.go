@@ -8,17 +8,28 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
-
-	"github.com/pgmill/pgmill/_examples/shop/service"
 )
+
+// ReadyPrefix starts the line that a service prints once it consumes and serves
+// HTTP. The rest of the line is its URL.
+const ReadyPrefix = "ready on "
 
 // patience bounds every wait. It is sized for a heavily loaded machine.
 const patience = time.Minute
+
+// settings are far below their defaults, so that failed work and that of a killed
+// service are taken up again while you watch. The environment overrides them.
+var settings = []string{
+	"PGMILL_CONSUMER_LEASE=2s", "PGMILL_CONSUMER_RETRY_DELAY=200ms",
+	"PGMILL_FORWARDER_LEASE=2s", "PGMILL_FORWARDER_RETRY_DELAY=200ms",
+	"PGMILL_INTENTS_GRACE=2s", "PGMILL_INTENTS_RETRY_DELAY=200ms",
+}
 
 // process is this program again, running a service. It stops when its standard
 // input closes, which the kernel sees to however the demo ends.
@@ -37,7 +48,7 @@ func startProcess(ctx context.Context, name string, args, variables []string, lo
 		return nil, err
 	}
 	p := &process{name: name, cmd: exec.Command(self, args...), done: make(chan struct{})}
-	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), variables...), log
+	p.cmd.Env, p.cmd.Stderr = slices.Concat(settings, os.Environ(), variables), log
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // Ctrl-C goes to the demo alone, which stops things in order.
 	if p.stdin, err = p.cmd.StdinPipe(); err != nil {
 		return nil, err
@@ -53,7 +64,7 @@ func startProcess(ctx context.Context, name string, args, variables []string, lo
 	go func() {
 		defer close(p.done)
 		line, _ := bufio.NewReader(stdout).ReadString('\n')
-		if url, ok := strings.CutPrefix(strings.TrimSpace(line), service.ReadyPrefix); ok {
+		if url, ok := strings.CutPrefix(strings.TrimSpace(line), ReadyPrefix); ok {
 			ready <- url
 		}
 		if _ = p.cmd.Wait(); !p.ending.Load() {

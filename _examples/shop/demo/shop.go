@@ -15,7 +15,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgmill/pgmill/_examples/shop/service"
+	"github.com/pgmill/pgmill/admin"
 	"github.com/pgmill/pgmill/internal/testenv"
 	"github.com/pgmill/pgmill/transport"
 )
@@ -35,6 +35,8 @@ type Options struct {
 	Transport string
 	// Listen is the storefront's address. The default is a free loopback port.
 	Listen string
+	// Console has the storefront serve the console too.
+	Console bool
 	// Out gets the progress and the report.
 	Out io.Writer
 	// Log gets what the services log. If it is nil, the end of that is shown after a failure.
@@ -45,9 +47,10 @@ type Options struct {
 type Shop struct {
 	// Pool is connected to the shop's database.
 	Pool *pgxpool.Pool
+	// Admin is the operator's view of it.
+	Admin *admin.Admin
 
 	options   Options
-	config    transport.Config
 	variables []string
 	servers   []io.Closer
 	processes []*process
@@ -80,9 +83,6 @@ func (s *Shop) start(ctx context.Context) (err error) {
 	if err := s.startServers(ctx, connectionsPerService*len(services)/len(names)); err != nil {
 		return err
 	}
-	if s.config, err = service.Config(s.variables...); err != nil {
-		return err
-	}
 	for _, name := range names {
 		p, err := s.launch(ctx, name)
 		if err != nil {
@@ -91,7 +91,8 @@ func (s *Shop) start(ctx context.Context) (err error) {
 		s.processes = append(s.processes, p)
 		s.printf("Started %s on %s (pid %d)\n", p, s.options.Transport, p.cmd.Process.Pid)
 	}
-	return nil
+	s.Admin, err = admin.New(ctx, s.Pool, admin.Config{})
+	return err
 }
 
 func (s *Shop) startServers(ctx context.Context, connections int) error {
@@ -139,6 +140,9 @@ func (s *Shop) launch(ctx context.Context, name string) (*process, error) {
 	hasPage := name == "storefront" || name == everything
 	if hasPage && s.options.Listen != "" {
 		args = append(args, "-listen", s.options.Listen)
+	}
+	if hasPage && s.options.Console {
+		args = append(args, "-console")
 	}
 	p, err := startProcess(ctx, name, args, s.variables, cmp.Or[io.Writer](s.options.Log, &s.log), s.crash)
 	if err == nil && hasPage {

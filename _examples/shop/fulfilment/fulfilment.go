@@ -1,35 +1,34 @@
 // Package fulfilment reserves an order's stock, all or nothing, and then ships
-// or releases it.
+// or releases it. A recurring job hands the parcels to the courier.
 package fulfilment
 
 import (
 	"context"
 	_ "embed"
 
-	"github.com/ThreeDotsLabs/watermill/components/cqrs"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/_examples/shop/contracts"
-	"github.com/pgmill/pgmill/_examples/shop/service"
-	"github.com/pgmill/pgmill/inboxmiddleware"
+	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/service"
 )
 
+// Tables is SQL that creates the warehouse's tables if they are missing.
+//
 //go:embed tables.sql
-var tables string
+var Tables string
 
-// Service is the warehouse.
-var Service = service.Service{Name: "fulfilment", Tables: tables, Setup: setup}
+type warehouse struct{ svc *service.Service }
 
-type warehouse struct{ events *cqrs.EventBus }
-
-func setup(kit *service.Kit) ([]inboxmiddleware.Handler, error) {
-	w := warehouse{events: kit.Events}
-	return []inboxmiddleware.Handler{
-		inboxmiddleware.On("fulfilment.reserve", w.reserve),
-		inboxmiddleware.On("fulfilment.ship", w.ship),
-		inboxmiddleware.On("fulfilment.release", release),
-	}, nil
+// Register adds the warehouse's handlers to svc.
+func Register(svc *service.Service) {
+	w := warehouse{svc: svc}
+	service.On(svc, "fulfilment.reserve", w.reserve)
+	service.On(svc, "fulfilment.ship", w.ship)
+	service.On(svc, "fulfilment.release", release)
+	service.Handle(svc, collect)
+	svc.Schedule("courier", "@every 2s", contracts.CollectParcels{}) // A real one might be "0 17 * * 1-5".
 }
 
 func (w warehouse) reserve(ctx context.Context, e *contracts.OrderPlaced) error {
@@ -39,7 +38,7 @@ func (w warehouse) reserve(ctx context.Context, e *contracts.OrderPlaced) error 
 	}
 	for _, line := range e.Lines {
 		if available[line.SKU] < line.Quantity {
-			return w.events.Publish(ctx, contracts.StockShort{Order: e.Order, SKU: line.SKU})
+			return w.svc.Publish(ctx, contracts.StockShort{Order: e.Order, SKU: line.SKU})
 		}
 	}
 	_, err = pgmill.Tx(ctx).Exec(ctx, `
@@ -52,7 +51,7 @@ func (w warehouse) reserve(ctx context.Context, e *contracts.OrderPlaced) error 
 	if err != nil {
 		return err
 	}
-	return w.events.Publish(ctx, contracts.StockReserved{Order: e.Order})
+	return w.svc.Publish(ctx, contracts.StockReserved{Order: e.Order})
 }
 
 func (w warehouse) ship(ctx context.Context, e *contracts.OrderConfirmed) error {
@@ -61,7 +60,15 @@ func (w warehouse) ship(ctx context.Context, e *contracts.OrderConfirmed) error 
 	if err != nil {
 		return err
 	}
-	return w.events.Publish(ctx, contracts.ShipmentBooked{Order: e.Order, Shipment: id})
+	return w.svc.Publish(ctx, contracts.ShipmentBooked{Order: e.Order, Shipment: id})
+}
+
+func collect(ctx context.Context, _ *contracts.CollectParcels) error {
+	at, _ := intentstore.Occurrence(ctx)
+	_, err := pgmill.Tx(ctx).Exec(ctx, `
+		with collected as (update fulfilment.shipments set collected_at = $1 where collected_at is null returning id)
+		insert into fulfilment.collections (at, parcels) select $1, count(*) from collected`, at)
+	return err
 }
 
 func release(ctx context.Context, e *contracts.OrderCancelled) error {

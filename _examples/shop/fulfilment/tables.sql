@@ -1,3 +1,5 @@
+create schema if not exists fulfilment;
+
 create table if not exists fulfilment.stock (
     sku       text primary key,
     received  integer not null,
@@ -18,8 +20,15 @@ create table if not exists fulfilment.reservations (
     primary key (order_id, sku)
 );
 
--- order_id is not unique on purpose: only the inbox keeps an order from shipping twice.
+-- Neither at nor order_id is unique, on purpose: only pgmill keeps the courier
+-- from being called twice, and an order from shipping twice.
+create table if not exists fulfilment.collections (
+    at      timestamptz not null,
+    parcels integer not null
+);
+
 create table if not exists fulfilment.shipments (
-    id       bigint generated always as identity primary key,
-    order_id text not null
+    id           bigint generated always as identity primary key,
+    order_id     text not null,
+    collected_at timestamptz
 );

@@ -1,3 +1,5 @@
+create schema if not exists payments;
+
 -- cents and card are null while the reservation is all that has been heard of an order.
 create table if not exists payments.payments (
     order_id text primary key,

@@ -4,6 +4,7 @@ import (
 	"embed"
 	"encoding/json"
 	"errors"
+	"log/slog"
 	"net/http"
 
 	"github.com/jackc/pgx/v5"
@@ -14,13 +15,13 @@ var page embed.FS
 
 const maxBasketBytes = 16 << 10
 
-func (s storefront) route(mux *http.ServeMux, feed http.Handler) {
+func (s storefront) route(mux *http.ServeMux) {
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Security-Policy", "default-src 'self'; img-src data:")
 		http.ServeFileFS(w, r, page, "page/index.html")
 	})
 	mux.Handle("GET /page/", http.FileServerFS(page))
-	mux.Handle("GET /events", feed)
+	mux.Handle("GET /events", liveFeed(s.svc))
 	mux.HandleFunc("GET /products", func(w http.ResponseWriter, _ *http.Request) { writeJSON(w, Catalogue) })
 	mux.HandleFunc("PUT /orders/{id}", s.putOrder)
 	mux.HandleFunc("GET /orders/{id}", s.getOrder)
@@ -33,7 +34,7 @@ func (s storefront) putOrder(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if err := s.place(r.Context(), r.PathValue("id"), basket); err != nil {
-		s.writeError(w, err)
+		writeError(w, err)
 		return
 	}
 	w.WriteHeader(http.StatusAccepted)
@@ -42,13 +43,13 @@ func (s storefront) putOrder(w http.ResponseWriter, r *http.Request) {
 func (s storefront) getOrder(w http.ResponseWriter, r *http.Request) {
 	order, err := s.find(r.Context(), r.PathValue("id"))
 	if err != nil {
-		s.writeError(w, err)
+		writeError(w, err)
 		return
 	}
 	writeJSON(w, order)
 }
 
-func (s storefront) writeError(w http.ResponseWriter, err error) {
+func writeError(w http.ResponseWriter, err error) {
 	switch {
 	case errors.Is(err, errInvalid):
 		http.Error(w, err.Error(), http.StatusBadRequest)
@@ -57,7 +58,7 @@ func (s storefront) writeError(w http.ResponseWriter, err error) {
 	case errors.Is(err, pgx.ErrNoRows):
 		http.Error(w, "no such order", http.StatusNotFound)
 	default:
-		s.logger.Error("A request failed", err, nil)
+		slog.Error("A request failed", "error", err)
 		http.Error(w, "something went wrong; please try again", http.StatusInternalServerError)
 	}
 }

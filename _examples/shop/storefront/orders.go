@@ -78,8 +78,8 @@ func (b Basket) price() (cents int, err error) {
 	return cents, nil
 }
 
-// place commits an order together with its event. The customer chooses the id,
-// and so can send an order again after getting no answer.
+// place commits an order together with its event and its timeout. The customer
+// chooses the id, and so can send an order again after getting no answer.
 func (s storefront) place(ctx context.Context, id string, b Basket) error {
 	if !token.MatchString(id) {
 		return fmt.Errorf("%w: the id must be 1 to 64 lower-case letters, digits or -", errInvalid)
@@ -98,9 +98,11 @@ func (s storefront) place(ctx context.Context, id string, b Basket) error {
 		if inserted.RowsAffected() == 0 {
 			return checkRepeat(ctx, tx, id, b)
 		}
-		return s.events.Publish(ctx, contracts.OrderPlaced{
-			Order: contracts.Order{OrderID: id}, Lines: b.Lines, Cents: cents, Card: b.Card,
-		})
+		order := contracts.Order{OrderID: id}
+		if err := s.startTimeout(ctx, order); err != nil {
+			return err
+		}
+		return s.svc.Publish(ctx, contracts.OrderPlaced{Order: order, Lines: b.Lines, Cents: cents, Card: b.Card})
 	})
 }
 

@@ -1,46 +1,61 @@
 // Package storefront takes orders over HTTP. It confirms one that has both its
-// stock and its payment, and cancels one that cannot get either.
+// stock and its payment, and cancels one that does not get both.
 package storefront
 
 import (
 	"context"
 	_ "embed"
+	"errors"
+	"net/http"
+	"time"
 
-	"github.com/ThreeDotsLabs/watermill"
-	"github.com/ThreeDotsLabs/watermill/components/cqrs"
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/_examples/shop/contracts"
-	"github.com/pgmill/pgmill/_examples/shop/live"
-	"github.com/pgmill/pgmill/_examples/shop/service"
-	"github.com/pgmill/pgmill/inboxmiddleware"
+	"github.com/pgmill/pgmill/intentstore"
+	"github.com/pgmill/pgmill/service"
 )
 
+// Tables is SQL that creates the storefront's tables if they are missing.
+//
 //go:embed tables.sql
-var tables string
+var Tables string
 
-// Service is the storefront.
-var Service = service.Service{Name: "storefront", Tables: tables, Setup: setup}
+// paymentTimeout is how long an order waits for its payment.
+const paymentTimeout = 15 * time.Minute
 
 type storefront struct {
-	pool   *pgxpool.Pool
-	events *cqrs.EventBus
-	logger watermill.LoggerAdapter
+	svc  *service.Service
+	pool *pgxpool.Pool
 }
 
-func setup(kit *service.Kit) ([]inboxmiddleware.Handler, error) {
-	s := storefront{pool: kit.Pool, events: kit.Events, logger: kit.Logger}
-	feed := live.NewFeed(kit.Pool, kit.Logger)
-	kit.Go(feed.Run)
-	s.route(kit.Mux, feed)
-	return []inboxmiddleware.Handler{
-		inboxmiddleware.On("storefront.note-stock", s.noteStock),
-		inboxmiddleware.On("storefront.note-payment", s.notePayment),
-		inboxmiddleware.On("storefront.cancel-short", s.cancelShort),
-		inboxmiddleware.On("storefront.cancel-declined", s.cancelDeclined),
-		inboxmiddleware.On("storefront.note-shipment", noteShipment, inboxmiddleware.Grouped()),
-	}, nil
+// Register adds the storefront's handlers to svc, and its page to mux.
+func Register(svc *service.Service, pool *pgxpool.Pool, mux *http.ServeMux) {
+	s := storefront{svc: svc, pool: pool}
+	service.On(svc, "storefront.note-stock", s.noteStock)
+	service.On(svc, "storefront.note-payment", s.notePayment)
+	service.On(svc, "storefront.cancel-short", s.cancelShort)
+	service.On(svc, "storefront.cancel-declined", s.cancelDeclined)
+	service.OnBatch(svc, "storefront.note-shipments", noteShipments)
+	service.Handle(svc, s.expire)
+	s.route(mux)
+}
+
+func timeoutID(order contracts.Order) string { return "timeout:" + order.OrderID }
+
+func (s storefront) startTimeout(ctx context.Context, order contracts.Order) error {
+	return s.svc.Send(ctx, contracts.ExpireOrder{Order: order}, service.After(paymentTimeout), service.ID(timeoutID(order)))
+}
+
+// stopTimeout leaves a timeout that has already begun to run. The order's row
+// then decides which came first.
+func (s storefront) stopTimeout(ctx context.Context, order contracts.Order) error {
+	if err := s.svc.Cancel(ctx, timeoutID(order)); !errors.Is(err, intentstore.ErrStarted) {
+		return err
+	}
+	return nil
 }
 
 func (s storefront) noteStock(ctx context.Context, e *contracts.StockReserved) error {
@@ -48,11 +63,14 @@ func (s storefront) noteStock(ctx context.Context, e *contracts.StockReserved) e
 }
 
 func (s storefront) notePayment(ctx context.Context, e *contracts.PaymentCaptured) error {
+	if err := s.stopTimeout(ctx, e.Order); err != nil {
+		return err
+	}
 	return s.advance(ctx, e.Order, false, true)
 }
 
 // advance confirms the order on the second of its two successes. They come from
-// two outboxes, so either may arrive first.
+// two services, so either may arrive first.
 func (s storefront) advance(ctx context.Context, order contracts.Order, reserved, paid bool) error {
 	var confirmed bool
 	err := pgmill.Tx(ctx).QueryRow(ctx, `
@@ -65,7 +83,7 @@ func (s storefront) advance(ctx context.Context, order contracts.Order, reserved
 	if err != nil || !confirmed {
 		return err
 	}
-	return s.events.Publish(ctx, contracts.OrderConfirmed{Order: order})
+	return s.svc.Publish(ctx, contracts.OrderConfirmed{Order: order})
 }
 
 func (s storefront) cancelShort(ctx context.Context, e *contracts.StockShort) error {
@@ -76,17 +94,27 @@ func (s storefront) cancelDeclined(ctx context.Context, e *contracts.PaymentDecl
 	return s.cancel(ctx, e.Order, contracts.Declined)
 }
 
+func (s storefront) expire(ctx context.Context, c *contracts.ExpireOrder) error {
+	return s.cancel(ctx, c.Order, contracts.Unpaid)
+}
+
 func (s storefront) cancel(ctx context.Context, order contracts.Order, cause contracts.Cause) error {
+	if err := s.stopTimeout(ctx, order); err != nil {
+		return err
+	}
 	changed, err := pgmill.Tx(ctx).Exec(ctx, `
-		update storefront.orders set status = 'cancelled', cause = $2 where id = $1 and status = 'placed'`,
+		update storefront.orders set status = 'cancelled', cause = $2 where id = $1 and status = 'placed' and not paid`,
 		order.OrderID, cause)
 	if err != nil || changed.RowsAffected() == 0 {
 		return err
 	}
-	return s.events.Publish(ctx, contracts.OrderCancelled{Order: order, Cause: cause})
+	return s.svc.Publish(ctx, contracts.OrderCancelled{Order: order, Cause: cause})
 }
 
-func noteShipment(ctx context.Context, e *contracts.ShipmentBooked) error {
-	_, err := pgmill.Tx(ctx).Exec(ctx, `update storefront.orders set shipment = $2 where id = $1`, e.OrderID, e.Shipment)
-	return err
+func noteShipments(ctx context.Context, events []*contracts.ShipmentBooked) error {
+	var updates pgx.Batch
+	for _, e := range events {
+		updates.Queue(`update storefront.orders set shipment = $2 where id = $1`, e.OrderID, e.Shipment)
+	}
+	return pgmill.Tx(ctx).SendBatch(ctx, &updates).Close()
 }

@@ -1,3 +1,5 @@
+create schema if not exists storefront;
+
 create table if not exists storefront.orders (
     id       text primary key,
     customer text not null,
