@@ -70,8 +70,9 @@ var frauds = []struct{ name, commit, undo, rule string }{
 		`delete from payments.payments where order_id = 'order-6'`, "a rolled-back order",
 	},
 	{
-		"missing shipment", `delete from fulfilment.shipments where order_id = 'order-1'`,
-		`insert into fulfilment.shipments (order_id) values ('order-1')`, "exactly one shipment",
+		"missing shipment", `update fulfilment.shipments set order_id = 'order-2' where order_id = 'order-1'`,
+		`update fulfilment.shipments set order_id = 'order-1'
+		where id = (select min(id) from fulfilment.shipments where order_id = 'order-2')`, "exactly one shipment",
 	},
 	{
 		"double charge", `update provider.charges set cents = cents * 2 where key = 'order-1'`,
