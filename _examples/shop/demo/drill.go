@@ -118,6 +118,7 @@ const progressSQL = `
 // watch shows progress until every order has been placed and has come to its end.
 func (s *Shop) watch(ctx context.Context, began time.Time, placed <-chan struct{}) error {
 	var last progress
+	var wasEmpty bool
 	moved, printed := began, began
 	for tick := time.Tick(500 * time.Millisecond); ; {
 		select {
@@ -143,7 +144,8 @@ func (s *Shop) watch(ctx context.Context, began time.Time, placed <-chan struct{
 			if err != nil {
 				return err
 			}
-			done = left.waiting == 0
+			// It takes two looks, since a repeat that is passing through the broker is in no table.
+			done, wasEmpty = wasEmpty && left.waiting == 0, left.waiting == 0
 		}
 		if done || time.Since(printed) > 1750*time.Millisecond {
 			printed = time.Now()
