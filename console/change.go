@@ -82,9 +82,6 @@ func (r *request) Back() string {
 	return address(name, q)
 }
 
-// patience is how long a change runs before its progress is shown.
-const patience = time.Second
-
 // change runs within its request, so it needs no state that other replicas would
 // lack. If the user leaves, it stops after the batch in hand.
 func (r *request) change() error {
@@ -99,7 +96,7 @@ func (r *request) change() error {
 	_ = http.NewResponseController(r.w).SetWriteDeadline(time.Time{})
 	shown, streaming := time.Now(), false
 	result, err := c.run(r.http.Context(), func(sofar admin.Result) {
-		if time.Since(shown) < patience {
+		if time.Since(shown) < r.patience {
 			return
 		}
 		if !streaming {

@@ -63,6 +63,9 @@ type Console struct {
 	origins *http.CrossOriginProtection
 	readers *semaphore.Weighted
 	history history
+	// patience is how long a change runs before its progress is shown, and how long
+	// the question of a replay counts.
+	patience time.Duration
 }
 
 const (
@@ -81,7 +84,9 @@ func New(a *admin.Admin, config Config) (*Console, error) {
 		return nil, failure.Config("Authorize", "is nil; it must say who may read and who may write")
 	}
 	config.Logger = cmp.Or(config.Logger, slog.Default())
-	return &Console{admin: a, config: config, origins: http.NewCrossOriginProtection(), readers: semaphore.NewWeighted(maxReaders)}, nil
+	return &Console{
+		admin: a, config: config, origins: http.NewCrossOriginProtection(), readers: semaphore.NewWeighted(maxReaders), patience: time.Second,
+	}, nil
 }
 
 //go:embed assets templates

@@ -81,7 +81,7 @@ func chart(samples []sample, value func(sample) int64) string {
 	}
 	var points []string
 	plot := func(x float64, s sample) {
-		points = append(points, fmt.Sprintf("%.1f,%.1f", x, 29-26*float64(value(s))/float64(top)))
+		points = append(points, fmt.Sprintf("%.1f,%.1f", x, 29-22*float64(value(s))/float64(top)))
 	}
 	plot(0, first)
 	if whole := last.at.Sub(first.at); whole > 0 {

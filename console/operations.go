@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/pgmill/pgmill/admin"
 	"github.com/pgmill/pgmill/internal/display"
@@ -101,9 +100,6 @@ func (r *request) counted(ctx context.Context, f admin.Filter) (string, error) {
 	return about(count.Estimated) + counted(count.Total, "message"), err
 }
 
-// replayCount is how long the question of a replay counts for.
-const replayCount = time.Second
-
 func (r *request) replay() (c change, err error) {
 	replay := admin.Replay{Service: r.Param("service"), Schema: r.Param("schema"), Topics: r.query["topic"], Handlers: r.query["handler"]}
 	replay.Since, replay.Before, err = r.period()
@@ -117,7 +113,7 @@ func (r *request) replay() (c change, err error) {
 		q := question{Terms: terms(admin.Filter{
 			Service: replay.Service, Topic: strings.Join(replay.Topics, ", "), Handler: strings.Join(replay.Handlers, ", "), Since: replay.Since, Before: replay.Before,
 		})}
-		counting, cancel := context.WithTimeout(ctx, replayCount)
+		counting, cancel := context.WithTimeout(ctx, r.patience)
 		defer cancel()
 		dry := replay
 		dry.DryRun = true

@@ -57,10 +57,31 @@ func (r *request) overview(ctx context.Context) error {
 	samples := r.history.add(o)
 	page.Tiles, page.Charted = tiles(samples, o.Estimated), o.At.Sub(samples[0].at)
 	for _, p := range o.Places {
-		page.Places = append(page.Places, r.placeRow(p, samples))
+		page.Places, page.Problems = append(page.Places, r.placeRow(p, samples)), append(page.Problems, slowness(p)...)
 	}
 	r.Live = true
 	return r.show("overview", "Overview", page)
+}
+
+// longWait is when a place that is being worked on counts as behind.
+const longWait = 5 * time.Minute
+
+// slowness names trouble that may pass by itself, and so is none of admin's problems.
+func slowness(p admin.Place) []admin.Problem {
+	switch n := p.Counts[admin.Retrying]; {
+	case p.Paused || p.Unserved:
+	case n > 0:
+		return []admin.Problem{{
+			Text: p.Label() + " is retrying " + about(p.Estimated) + counted(n, "message"),
+			Fix:  "Later messages with the same keys wait meanwhile.", Count: n, Filter: p.Filter(admin.Retrying),
+		}}
+	case p.OldestReady > longWait && p.Counts[admin.Parked] == 0 && len(p.Awaited) == 0:
+		return []admin.Problem{{
+			Text: p.Label() + " is " + span(p.OldestReady) + " behind",
+			Fix:  "See whether a message has been running for long, or add workers.", Count: p.Backlog(), Filter: p.Filter(backlogStates...),
+		}}
+	}
+	return nil
 }
 
 func tiles(samples []sample, estimated bool) []tile {
@@ -74,7 +95,7 @@ func tiles(samples []sample, estimated bool) []tile {
 	return []tile{
 		count("Backlog", "", func(l load) int64 { return l.Backlog }, backlogStates...),
 		{
-			Label: "Longest wait", Value: span(now.Oldest), Link: listLink(admin.Filter{States: []admin.State{admin.Ready, admin.Blocked}}),
+			Label: "Longest wait", Value: span(now.Oldest), Link: listLink(admin.Filter{States: backlogStates}),
 			Chart: chart(samples, func(s sample) int64 { return int64(s.total.Oldest / time.Second) }),
 		},
 		count("Set aside", "dead", func(l load) int64 { return l.SetAside }, admin.Discard.States()...),

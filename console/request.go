@@ -161,7 +161,7 @@ func (r *request) fail(err error) {
 	default:
 		r.status, heading = http.StatusInternalServerError, "That did not work"
 	}
-	heading = cmp.Or(heading, map[int]string{http.StatusNotFound: "Not found", http.StatusForbidden: "Read-only access"}[r.status], "That cannot be done")
+	heading = cmp.Or(heading, map[int]string{http.StatusNotFound: "Not found", http.StatusForbidden: "Not allowed"}[r.status], "That cannot be done")
 	r.Live = page.Down && r.Name != "change" && r.Name != "payload" && r.Name != "confirm"
 	if err := r.show("trouble", heading, page); err != nil {
 		http.Error(r.w, explain(err), http.StatusInternalServerError)

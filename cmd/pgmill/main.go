@@ -46,6 +46,7 @@ type cli struct {
 	Trace     traceCmd     `cmd:"" group:"Look" help:"Show where a message has been, and what it caused."`
 	Schedules schedulesCmd `cmd:"" group:"Look" help:"List recurring commands, with their next and last run."`
 	Services  servicesCmd  `cmd:"" group:"Look" help:"List services, with their replicas, subscriptions and destinations."`
+	Console   consoleCmd   `cmd:"" group:"Look" help:"Serve the web console on this machine, until stopped."`
 	Doctor    doctorCmd    `cmd:"" group:"Look" help:"Check the database's set-up, and say what to do."`
 
 	Retry        retryCmd        `cmd:"" group:"Change" help:"Send failed messages on their way again."`
