@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"cmp"
 	"context"
 	"embed"
 	"errors"
@@ -11,8 +12,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgmill/pgmill/internal/pgerr"
 )
 
 // ErrNotMigrated means that the schema is missing or too old.
@@ -119,6 +123,9 @@ func (s Schema) Check(ctx context.Context, db Querier) error {
 		return err
 	}
 	pending, err := s.Pending(ctx, db)
+	if pgerr.Code(err) == pgerrcode.InsufficientPrivilege {
+		return cmp.Or(s.Require(ctx, db), err)
+	}
 	if err != nil || len(pending) == 0 {
 		return err
 	}

@@ -75,3 +75,23 @@ create table {{schema}}.pauses (
     paused_by text not null default current_user,
     primary key (kind, name)
 );
+
+-- For migrations: grants what is given to each role that holds a privilege on one
+-- of this schema's tables, so that it needs no new grant to go on with its job.
+create procedure {{schema}}.extend_grants(held text, on_any name[], given text) language plpgsql as $$
+declare
+    holder text;
+begin
+    for holder in
+        select distinct case grantee when 0 then 'public' else grantee::regrole::text end
+        from pg_catalog.pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+        where relnamespace = '{{schema}}'::regnamespace and relname = any (on_any) and privilege_type = upper(held)
+    loop
+        execute 'grant ' || given || ' to ' || holder;
+    end loop;
+end
+$$;
+
+call {{schema}}.extend_grants('delete', '{outbox, inbox, intents, sql_positions}', 'select, insert, update, delete
+    on {{schema}}.queue, {{schema}}.queue_archive, {{schema}}.services, {{schema}}.replicas, {{schema}}.handlers');
+call {{schema}}.extend_grants('select', '{migrations, outbox, intents}', 'select on {{schema}}.pauses');

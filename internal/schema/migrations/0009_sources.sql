@@ -102,3 +102,6 @@ $$;
 
 create trigger name_topic before insert on {{schema}}.sql_messages
     for each row when (new.topic is null) execute function {{schema}}.sql_messages_name_topic();
+
+call {{schema}}.extend_grants('delete', '{queue}', 'select, insert, update, delete on {{schema}}.intakes, {{schema}}.amqp_unrouted');
+call {{schema}}.extend_grants('delete', '{sql_positions}', 'execute on function {{schema}}.sql_headers, {{schema}}.sql_due');

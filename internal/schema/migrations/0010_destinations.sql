@@ -28,23 +28,8 @@ create table {{schema}}.destinations (
     primary key (service, name)
 );
 
--- Whoever could forward or inspect the outbox still can.
-do $$
-declare
-    held record;
-begin
-    for held in
-        select case when grantee = 0 then 'public' else grantee::regrole::text end as role, privilege_type
-        from pg_catalog.pg_class, aclexplode(relacl)
-        where oid = '{{schema}}.outbox'::regclass and privilege_type in ('SELECT', 'DELETE')
-    loop
-        execute format('grant select on {{schema}}.destinations, {{schema}}.pauses to %s', held.role);
-        if held.privilege_type = 'DELETE' then
-            execute format('grant insert, update, delete on {{schema}}.destinations to %s', held.role);
-        end if;
-    end loop;
-end
-$$;
+call {{schema}}.extend_grants('select', '{outbox}', 'select on {{schema}}.destinations');
+call {{schema}}.extend_grants('delete', '{outbox}', 'insert, update, delete on {{schema}}.destinations');
 
 -- Compressing is most of what a large payload costs, and lz4 is several times
 -- faster than the default. Not every server has it.

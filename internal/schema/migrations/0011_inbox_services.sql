@@ -50,18 +50,6 @@ create table {{schema}}.heartbeats (
     seen_at timestamptz not null
 );
 
--- The roles that ran handlers before go on without new grants.
-do $$
-declare
-    runner text;
-begin
-    for runner in
-        select distinct case grantee when 0 then 'public' else grantee::regrole::text end
-        from pg_class, aclexplode(relacl)
-        where oid in ('{{schema}}.inbox'::regclass, '{{schema}}.intents'::regclass) and privilege_type = 'DELETE'
-    loop
-        execute 'grant select, insert, update, delete on {{schema}}.heartbeats to ' || runner;
-        execute 'grant execute on function {{schema}}.mark_message, {{schema}}.mark_messages, {{schema}}.refuse_commit to ' || runner;
-    end loop;
-end
-$$;
+call {{schema}}.extend_grants('delete', '{inbox, intents}', 'select, insert, update, delete on {{schema}}.heartbeats');
+call {{schema}}.extend_grants('delete', '{inbox, intents}',
+    'execute on function {{schema}}.mark_message, {{schema}}.mark_messages, {{schema}}.refuse_commit');

@@ -86,16 +86,11 @@ create index intent_slots_started on {{schema}}.intent_slots (topic, started_at)
 -- Whoever may use intents may use the tables above.
 do $$
 declare
-    given record;
+    held text;
 begin
-    for given in
-        select a.privilege_type, case when a.grantee = 0 then 'public' else a.grantee::regrole::text end as grantee
-        from pg_class c, aclexplode(c.relacl) a
-        where c.oid = '{{schema}}.intents'::regclass and a.grantee <> c.relowner
-    loop
-        execute format('grant %s on {{schema}}.intent_timers, {{schema}}.intent_results, {{schema}}.intent_schedules,
-            {{schema}}.intent_handlers, {{schema}}.intent_slots to %s', given.privilege_type, given.grantee);
-        execute format('grant select on {{schema}}.pauses to %s', given.grantee);
+    foreach held in array array['select', 'insert', 'update', 'delete'] loop
+        call {{schema}}.extend_grants(held, '{intents}', held || ' on {{schema}}.intent_timers, {{schema}}.intent_results,
+            {{schema}}.intent_schedules, {{schema}}.intent_handlers, {{schema}}.intent_slots');
     end loop;
 end
 $$;
@@ -255,3 +250,6 @@ begin
     end if;
 end
 $$;
+
+call {{schema}}.extend_grants('insert', '{intents}',
+    'execute on function {{schema}}.withdraw_intents, {{schema}}.record_intents, {{schema}}.complete_intent');

@@ -19,3 +19,5 @@ create table {{schema}}.broadcast_round (
     began    pg_snapshot not null,
     expired  pg_snapshot
 );
+
+call {{schema}}.extend_grants('delete', '{queue}', 'select, insert, update, delete on {{schema}}.broadcasts, {{schema}}.broadcast_round');
