@@ -53,6 +53,13 @@ func (r *Runner) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	}
 }
 
+// CommandMiddleware is another name for [Runner.Middleware].
+//
+// Deprecated: Use [Runner.Middleware].
+func (r *Runner) CommandMiddleware(next message.HandlerFunc) message.HandlerFunc {
+	return r.Middleware(next)
+}
+
 // receive handles a hand-over that came over a transport. An error means that it
 // was not taken over, and asks for its redelivery.
 func (r *Runner) receive(t ticket, h *handler, msg *message.Message) error {
