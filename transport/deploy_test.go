@@ -78,10 +78,15 @@ func TestHandlerThatIsGoneStopsHoldingMessages(t *testing.T) {
 		w.AwaitEffects("kept", "1", "2", "3")
 		w.Await(`select count(*) = 0 from ` + w.Queue())
 
+		resend := func() {
+			n, err := r.DeadLetters().Resend(t.Context(), transport.Selection{All: true})
+			require.NoError(t, err)
+			require.Equal(t, 2, n)
+			w.Await(`select count(*) = 0 from ` + w.Queue())
+		}
+		resend() // Too early, so they are dead letters again.
 		w.Applying("kept", w.Topic, "rolled back", w.Topic).Consume()
-		n, err := r.DeadLetters().Resend(t.Context(), transport.Selection{All: true})
-		require.NoError(t, err)
-		assert.Equal(t, 2, n)
+		resend()
 		w.AwaitEffects("rolled back", "1", "2")
 	})
 }

@@ -199,3 +199,16 @@ func TestSubscriptionThatPublishersCannotReachIsNamed(t *testing.T) {
 	w.publishNumbered(w.openWith("accounts", sendingTo("accounts", "billing")), 1, 2)
 	assert.Empty(t, w.unreachable())
 }
+
+func TestEarlyEventsWaitForAHandlerThatTheirOwnServiceAddsLater(t *testing.T) {
+	w := onDefaults(t)
+	first := w.Open("accounts").On(w.Other, tt.Apply("unused"))
+	w.publishNumbered(first, 0, 5)
+	first.Consume()
+	w.Await(`select count(*) = 0 from pgmq.q_accounts`)
+	first.Stop()
+
+	second := w.Open("accounts").On(signedUp, tt.Apply("accounts"), w.Inbox.Middleware("accounts")).Consume()
+	w.publishNumbered(second, 5, 6)
+	w.awaitNumbered("accounts", 0, 6)
+}

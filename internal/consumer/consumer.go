@@ -83,6 +83,7 @@ type Consumer struct {
 	place  *telemetry.Place
 	feed   *feed.Feed[claim]
 	outage retry.Outage // Of pgmill's own database or transport, as handlers met it.
+	broker broker
 }
 
 // New returns a consumer that has not started.

@@ -54,12 +54,12 @@ func prepare(c Config, paused string) statements {
 	withRecord := queue.WithoutRecord + ` || $4::jsonb`
 	update := `update ` + q.Table + ` set headers = ` + withRecord
 	s := statements{
-		record:   update + ` where ` + t.Fence(),
-		postpone: update + `, vt = clock_timestamp() + $5::bigint * interval '1 microsecond' where ` + t.Fence(),
+		record:       update + ` where ` + t.Fence(),
+		postpone:     update + `, vt = clock_timestamp() + $5::bigint * interval '1 microsecond' where ` + t.Fence(),
+		keepUnrouted: update + `, vt = 'infinity' where ` + t.Fence(),
 	}
 	if c.Service != nil {
-		t.Due, s.others = c.Service.dueSQL(), c.Service.othersSQL()
-		s.keepUnrouted = update + `, vt = case when ` + c.Service.wantedSQL(q.Topic) + ` then now() else 'infinity' end where ` + t.Fence()
+		t.Due, s.others = c.Service.dueSQL(q), c.Service.othersSQL()
 	}
 
 	remove, copied := `delete from `+q.Table+` where `+t.Fence(), `read_ct, enqueued_at, vt, message`+q.Copied

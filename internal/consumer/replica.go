@@ -11,7 +11,6 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill/internal/failure"
-	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/retry"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
@@ -58,9 +57,6 @@ const (
 			on conflict (service, topic, handler) do update
 			set seen_at = now(), gone_at = null, since = case when h.gone_at is null then h.since else now() end)
 		select exists (select from ` + added + `)`
-	// Unrouted rows keep their ids, and so come before the later ones of their keys.
-	routeSQL = `update {{schema}}.queue set vt = now()
-		where exists (select from ` + added + `) and service = $1::text and topic = any($2::text[]) and ` + queue.IsUnrouted
 
 	stale     = `service = $1::text and seen_at < now() - $2::bigint * interval '1 microsecond'`
 	retireSQL = `with forgotten as (delete from {{schema}}.handlers where service = $1::text and gone_at < now() - interval '30 days'),
@@ -69,11 +65,6 @@ const (
 	droppedSQL = `select array(select topic from {{schema}}.handlers where service = $1::text
 		group by topic having bool_and(gone_at is not null) order by topic)`
 )
-
-func (s *Service) renewEvery() time.Duration { return min(s.RetireAfter/6, 10*time.Second) }
-
-// queueHoldJoins keeps a replica from adding a handler until the transaction ends.
-func (s *Service) queueHoldJoins(b *pgx.Batch) { b.Queue(s.Schema.SQL(relySQL), s.Name) }
 
 // Join records the replica. Every message that is published afterwards waits for its handlers.
 func (r *Replica) Join(ctx context.Context) error {
@@ -92,9 +83,6 @@ func (r *Replica) renew(ctx context.Context) (changed bool, err error) {
 	b.Queue(r.Schema.SQL(changeSQL), r.Name)
 	b.Queue(r.Schema.SQL(renewReplicaSQL), r.Name, r.id, failure.Storable(host))
 	b.Queue(r.Schema.SQL(renewServiceSQL), r.Name, r.Transport, r.PGMQQueue, r.KeyHeader)
-	if r.Unwanted == Keep {
-		b.Queue(r.Schema.SQL(routeSQL), r.Name, topics, handlers)
-	}
 	b.Queue(r.Schema.SQL(renewHandlersSQL), r.Name, topics, handlers).QueryRow(sidepool.Into(&changed))
 	err = r.DB.Send(ctx, b)
 	return changed, err
@@ -107,7 +95,7 @@ func (r *Replica) Stay(ctx context.Context) {
 	// After an outage every handler looks abandoned. So only a replica that has
 	// itself been in touch for the whole time judges the others.
 	inTouch, last := time.Now(), time.Now()
-	for retry.Sleep(ctx, r.renewEvery()) {
+	for retry.Sleep(ctx, min(r.RetireAfter/6, 10*time.Second)) {
 		revived, err := r.renew(ctx)
 		if err != nil || time.Since(last) > r.RetireAfter/2 {
 			inTouch = time.Now()
@@ -169,7 +157,7 @@ func (r *Replica) unsubscribe(ctx context.Context) error {
 		var dropped []string
 		b := &pgx.Batch{}
 		b.Queue(`select set_config('idle_in_transaction_session_timeout', '4s', true)`)
-		r.queueHoldJoins(b)
+		b.Queue(r.Schema.SQL(relySQL), r.Name)
 		b.Queue(r.Schema.SQL(droppedSQL), r.Name).QueryRow(sidepool.Into(&dropped))
 		err := tx.SendBatch(ctx, b).Close()
 		if err == nil && len(dropped) > 0 {

@@ -112,8 +112,10 @@ func (s *Service) needs(cl *claim) needs {
 	if n.wanted = len(n.here) > 0; had != nil || only != nil {
 		n.here = slices.DeleteFunc(slices.Clone(n.here), func(name string) bool { return !due(name) })
 	}
+	// A dead letter that is sent again before its handler is back must not just vanish.
+	inVain := cl.Replayed && len(n.here) == 0
 	for _, o := range cl.others[cl.Topic] {
-		if o.gone != nil && o.gone.Before(cl.stored.EnqueuedAt) {
+		if o.gone != nil && o.gone.Before(cl.stored.EnqueuedAt) && !inVain {
 			continue
 		}
 		switch n.wanted = true; {
@@ -128,8 +130,8 @@ func (s *Service) needs(cl *claim) needs {
 	return n
 }
 
-// finish is called when this replica's handlers have had a message. It reports
-// whether that may be acked, and otherwise sets its fate.
+// finish is called when this replica's handlers have had a message. It sets its
+// fate unless it may be acked, and reports whether it leaves the queue.
 func (s *Service) finish(cl *claim) bool {
 	n := cl.needs
 	switch {
@@ -151,7 +153,7 @@ func (s *Service) finish(cl *claim) bool {
 		cl.fate, cl.Awaits, cl.failure = owed, "", fmt.Errorf("no handler is subscribed to topic %.200q", cl.Topic)
 	}
 	cl.Had = queue.NamesOf(slices.Compact(slices.Sorted(slices.Values(slices.Concat(cl.Had.List(), n.here)))))
-	return false
+	return cl.fate == owed
 }
 
 // notice logs something once for a topic and handler.
@@ -181,17 +183,20 @@ func (s *Service) othersSQL() string {
 		` and (handler || E'\n' || topic <> all(` + textArray(handlers) + `)) is true`
 }
 
-// dueSQL has a replica leave a row to those with a handler that it awaits. It
-// takes the row only now and then, to find out whether that handler is gone.
-func (s *Service) dueSQL() string {
-	_, handlers := s.pairs()
-	return `case when read_ct > 0 and not string_to_array(headers->>'` + queue.AwaitsHeader + `', E'\n') && ` + textArray(slices.Concat(handlers, s.Retired)) +
-		fmt.Sprintf(` then vt + interval '%d microseconds' else vt end`, s.renewEvery().Microseconds())
-}
-
-// wantedSQL is the condition that some replica has a handler for a row's topic.
-func (s *Service) wantedSQL(topic string) string {
-	return topic + s.Schema.SQL(` in (select h.topic from {{schema}}.handlers as h where gone_at is null and h.service = `) + queue.Literal(s.Name) + `)`
+// dueSQL says when this replica may claim a row. It leaves alone one that awaits
+// only handlers which other replicas still run. It takes an unrouted one whose
+// topic it handles, which has kept its id and so its place in its key's order.
+func (s *Service) dueSQL(q queue.Queue) string {
+	const awaits = `headers->>'` + queue.AwaitsHeader + `'`
+	elsewhere := `(select jsonb_object_agg(topic, names) from (
+		select topic, jsonb_agg(handler) as names from (` + s.othersSQL() + `) as other
+		where gone_at is null and handler <> all(` + textArray(s.Retired) + `) group by topic) as running)`
+	due := `case when read_ct > 0 and ` + awaits + ` <> ''
+		and (` + elsewhere + ` -> ` + q.TopicOf() + `) ?& string_to_array(` + awaits + `, E'\n') then 'infinity'`
+	if s.Unwanted == Keep {
+		due += ` when ` + queue.IsUnrouted + ` and ` + q.TopicOf() + ` = any(` + textArray(slices.Sorted(maps.Keys(s.Handlers))) + `) then now()`
+	}
+	return due + ` else vt end`
 }
 
 func textArray(items []string) string {

@@ -23,9 +23,6 @@ type verdict struct {
 	dead, unrouted bool
 }
 
-// idleWait puts off a message for which this replica had nothing to do, so that it cannot spin.
-const idleWait = 100 * time.Millisecond
-
 func (c *Consumer) judge(j *job) verdict {
 	cl := &j.Value
 	v := verdict{Record: cl.Record}
@@ -42,9 +39,6 @@ func (c *Consumer) judge(j *job) verdict {
 		decided := c.Retry.Decide(cl.failure, v.Attempts, cl.outage || j.Outage)
 		v.Attempts, v.wait, v.dead, v.Error = decided.Attempts, decided.Wait, decided.GiveUp, failure.Text(cl.failure)
 	case awaiting:
-		if len(cl.needs.here) == 0 {
-			v.wait = idleWait
-		}
 	case unrouted:
 		v.unrouted = true
 	case owed:
@@ -68,7 +62,7 @@ func (c *Consumer) write(ctx context.Context, jobs []*job, removal removal) (mat
 	staying := map[verdict][]*job{}
 	buried := map[*job]*int64{}
 	for _, j := range jobs {
-		if j.Outcome == feed.Done {
+		if j.Outcome == feed.Done && j.Value.fate != owed {
 			acked = append(acked, j)
 		} else if v := c.judge(j); v.dead {
 			buried[j], v.Error = new(int64), ""
@@ -85,9 +79,6 @@ func (c *Consumer) write(ctx context.Context, jobs []*job, removal removal) (mat
 		g.Queue(b, removal.ack).Exec(sidepool.Affected(&removed))
 	}
 	for v, alike := range staying {
-		if v.unrouted {
-			c.Service.queueHoldJoins(b)
-		}
 		for _, g := range feed.Groups(alike) {
 			if v.unrouted {
 				g.Queue(b, c.sql.keepUnrouted, v.Headers())
@@ -99,19 +90,21 @@ func (c *Consumer) write(ctx context.Context, jobs []*job, removal removal) (mat
 	if err := c.DB.Send(ctx, b); err != nil {
 		return false, err
 	}
+	matched = removed == int64(len(acked))
 	for _, j := range jobs {
 		c.report(ctx, j, buried[j])
+		matched = matched && (j.Value.fate != owed || *buried[j] > 0)
 	}
-	return removed == int64(len(acked)), nil
+	return matched, nil
 }
 
 // report logs and counts a settled job. buried is nil unless it was to be a dead letter.
 func (c *Consumer) report(ctx context.Context, j *job, buried *int64) {
 	switch {
-	case j.Outcome != feed.Failed:
 	case buried != nil && *buried > 0:
 		c.place.SetAside(ctx, telemetry.DeadLetter, 1)
 		c.Logger.Error("Message is now a dead letter", j.Value.failure, watermill.LogFields{"message_uuid": j.Value.id, "id": j.ID})
+	case j.Outcome != feed.Failed:
 	case j.Value.fate == unrouted:
 		c.place.SetAside(ctx, telemetry.Unrouted, 1)
 	case j.Value.fate == failed && buried == nil:

@@ -23,7 +23,7 @@ type claim struct {
 	// others are the service's handlers that this replica lacks, as of the claim.
 	others others
 	needs  needs
-	// The rest says what is to become of it, if it Failed.
+	// The rest says what is to become of it, unless it is acked.
 	failure error
 	outage  bool
 	fate    fate
@@ -31,14 +31,14 @@ type claim struct {
 
 type job = feed.Job[claim]
 
-// fate is why a job that Failed was not acked.
+// fate is why a job was not acked.
 type fate uint8
 
 const (
 	failed   fate = iota // The retry policy decides.
 	awaiting             // A handler of another replica has yet to run.
 	unrouted             // Its topic has no handler yet.
-	owed                 // A handler that should have had it is gone.
+	owed                 // A handler that should have had it is gone. Its job is Done, so that its key goes on.
 )
 
 // load decodes a message ahead of its turn, so that no handler waits for that.
@@ -82,7 +82,7 @@ func (c *Consumer) work(w *feed.Work[claim], deliver Deliver) {
 	deliver(Turn{w.Stopping, w.Abandoned}, deliveries)
 
 	var stopped []int64 // The keys whose later messages must not be acked.
-	trouble := sync.OnceValue(func() error { return c.trouble(w.Context, began) })
+	trouble := sync.OnceValue(func() error { return c.DB.Trouble(w.Context, began) })
 	for i, j := range w.Jobs {
 		d := deliveries[i]
 		err := failure.Safe(d.Err)
@@ -148,23 +148,4 @@ func (c *Consumer) succeed(j *job) {
 	if j.Outcome = feed.Done; c.Service != nil && !c.Service.finish(&j.Value) {
 		j.Outcome = feed.Failed
 	}
-}
-
-func (c *Consumer) fail(w *feed.Work[claim], j *job, err, trouble error) {
-	j.Outcome, j.Value.failure, j.Value.outage = feed.Failed, err, trouble != nil
-	if trouble != nil {
-		// Otherwise the worker would race through the backlog, failing every message.
-		w.Pause = c.outage.Failed(trouble)
-	} else if failure.IsUnhandled(err) {
-		c.outage.Failed(err)
-	}
-}
-
-// trouble returns why pgmill's own database or transport did not answer since a time, or nil.
-func (c *Consumer) trouble(ctx context.Context, since time.Time) error {
-	err := c.DB.Trouble(ctx, since)
-	if err == nil && c.Service != nil && c.Service.Ping != nil {
-		err = c.Service.Ping(ctx)
-	}
-	return err
 }

@@ -34,12 +34,30 @@ type Subscription struct {
 // Bind claims the queue, which must exist, and binds it. Before it returns, the
 // unrouted messages that were waiting for it are in it, if this role can move them.
 func (s Subscription) Bind(ctx context.Context, db *sidepool.Pool) error {
+	var first bool
+	if s.Service != "" {
+		before, err := ReadRoutes(ctx, db)
+		first = err == nil && !before.Knows(s.Queue)
+	}
 	if err := s.renew(ctx, db); err != nil || len(s.Patterns) == 0 {
 		return err
 	}
 	// Sweep tries again, and logs what fails. Publishers keep the order meanwhile.
-	_, _ = sweep(ctx, db, nil)
+	if r, _ := sweep(ctx, db, nil); first && r != nil && r.CanMove() {
+		// If this fails, the copies are still in the queue's archive.
+		_ = s.forgetCopies(ctx, db)
+	}
 	return ctx.Err()
+}
+
+// forgetCopies follows a service's first binding. Its queue has had a copy of each
+// unrouted message, and will skip those of other topics. So it must get them
+// again if it ever has a handler for them.
+func (s Subscription) forgetCopies(ctx context.Context, db *sidepool.Pool) error {
+	b := sidepool.NewBatch()
+	b.Queue(`update `+Unrouted.Table()+` set headers = headers - '`+hCopied+`'
+		where headers->>'`+hCopied+`' = $1::text and `+routingKey+` <> all($2::text[])`, s.Queue.name, s.Patterns)
+	return send(ctx, db, b)
 }
 
 // Check returns ErrQueueTaken if Bind would, and changes nothing.

@@ -35,13 +35,15 @@ type Room struct {
 }
 
 // A row is ready if it is due and its key is not held by one that waits for a
-// retry or for another replica.
+// retry or for another replica. The held keys are gathered in an object, because
+// NOT IN reads them all for each row once they outgrow work_mem.
 const readySQL = `
-	with held as materialized (select {{key}} as key from {{table}} where {{mine}} and ` + isHeld + `),
+	with held as materialized (
+		select jsonb_object_agg({{key}}, true) as keys from {{table}} where {{mine}} and ` + isHeld + ` and {{key}} is not null),
 	ready as (
 		select msg_id, {{size}} as size from {{table}}
 		where msg_id >= $1::bigint and ({{mine}} and vt <= now() and (` + isHeld + `) is not true
-			and coalesce({{key}} not in (select key from held where key is not null), true)) is true
+			and ((select keys from held) ? ({{key}})) is not true) is true
 		order by msg_id limit $2::int)
 	select count(*), coalesce(sum(size), 0)::bigint, coalesce(min(msg_id), (select max(msg_id) from {{table}}), 0) from ready`
 

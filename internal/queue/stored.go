@@ -39,7 +39,8 @@ const (
 	OnlyHeader = wire.OwnPrefix + "only"
 	// ReasonHeader marks an archived row as a dead letter, and says why.
 	ReasonHeader = wire.OwnPrefix + "reason"
-	// IDHeader keeps the id of a message without a messageId through a replay.
+	// IDHeader is on every dead letter, and keeps the id of a message without a
+	// messageId through a replay.
 	IDHeader = wire.OwnPrefix + "id"
 	// oddHeaders keeps the JSON text of headers that were not an object.
 	oddHeaders = wire.OwnPrefix + "headers"
@@ -64,6 +65,11 @@ func (q Queue) Columns() string {
 	return `case when isfinite(enqueued_at) then enqueued_at else 'epoch' end, ` + q.Topic + `, coalesce(headers::text, ''), ` + q.Body
 }
 
+// TopicOf returns the expression for Decoded.Topic.
+func (q Queue) TopicOf() string {
+	return `coalesce(nullif(headers->>'` + TopicHeader + `', ''), nullif(` + q.Topic + `, ''), headers->>'` + wire.Name + `')`
+}
+
 // Fields appends the scan targets of a Stored.
 func (s *Stored) Fields(dest []any) []any {
 	return append(dest, &s.EnqueuedAt, &s.topic, &s.headers, &s.body)
@@ -79,6 +85,8 @@ type Decoded struct {
 	Topic  string
 	Reason string
 	Only   Names
+	// Replayed says that it has been a dead letter.
+	Replayed bool
 	Record
 	// Unreadable is set if the body is not what the headers say. The payload is
 	// then the body as stored.
@@ -131,7 +139,7 @@ func (q Queue) Decode(s *Stored, msgID int64) Decoded {
 	md, own := wire.DecodeHeaders(s.headers)
 	d := Decoded{Topic: cmp.Or(own[TopicHeader], s.topic, md[wire.Name])}
 	if own != nil {
-		d.Reason, d.Only = own[ReasonHeader], Names(own[OnlyHeader])
+		d.Reason, d.Only, d.Replayed = own[ReasonHeader], Names(own[OnlyHeader]), own[IDHeader] != ""
 		d.Record = Record{
 			Attempts: count(own[AttemptsHeader]), Settled: count(own[SettledHeader]), Lapse: own[LapseHeader],
 			Error: own[ErrorHeader], Handler: own[HandlerHeader], Awaits: Names(own[AwaitsHeader]), Had: Names(own[HadHeader]),
