@@ -150,7 +150,7 @@ func (a *Admin) Count(ctx context.Context, f Filter) (Count, error) {
 // Apply carries out a verb on all the entries that match and that it applies to.
 // The zero Filter matches them all.
 //
-// It works in batches of a thousand rows, oldest first, which keeps each key's order.
+// It works in batches of up to a thousand rows, oldest first, which keeps each key's order.
 // progress may be nil, and otherwise gets the result so far after each batch. When
 // ctx ends, the batch in hand is finished. The result is true even with an error.
 func (a *Admin) Apply(ctx context.Context, v Verb, f Filter, progress func(Result)) (Result, error) {

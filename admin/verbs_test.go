@@ -262,14 +262,17 @@ func TestBulkRetryKeepsOrderReportsProgressAndCanBeResumed(t *testing.T) {
 	ctx, interrupt := context.WithCancel(t.Context())
 	result, err := w.Apply(ctx, admin.Retry, admin.Filter{}, func(admin.Result) { interrupt() })
 	require.ErrorIs(t, err, context.Canceled)
-	assert.Equal(t, admin.Result{Changed: 1000}, result)
+	assert.LessOrEqual(t, result.Changed, int64(1000))
+	w.Await(`select count(*) = $1::int and count(*) > 0 from pgmill.queue`, result.Changed)
 
 	var progress []int64
 	must(w.Apply(t.Context(), admin.Retry, admin.Filter{}, func(r admin.Result) {
 		progress = append(progress, r.Changed)
 		w.bury(1) // As if one had failed again.
 	}))
-	assert.Equal(t, []int64{1000, 1500}, progress)
+	assert.IsIncreasing(t, progress)
+	require.Greater(t, len(progress), 1)
+	assert.Equal(t, 2500-result.Changed, progress[len(progress)-1])
 	w.Await(`select count(*) = 2500 from pgmill.queue where headers->>'messageId' = 'm' || msg_id and not headers ? 'pgmill-reason'`)
 }
 
@@ -301,4 +304,16 @@ func TestCorrectedDeadLetterIsRetriedAsCorrected(t *testing.T) {
 	assert.JSONEq(t, `{"currency": "EUR"}`, string(must(w.Get(t.Context(), w.one("m").Ref)).Message.Payload))
 	w.apply(admin.Retry, admin.Filter{})
 	assert.JSONEq(t, `{"currency": "EUR"}`, tt.Receive(t, got))
+}
+
+func TestVerbsTellWorkInHandFromWorkThatWasAbandoned(t *testing.T) {
+	w := newWorld(t, transport.Local)
+	w.Exec(`insert into pgmill.outbox (topic, headers, payload, progress) values ('t', '{"messageId": "being tried"}', '',
+			jsonb_build_object('default', jsonb_build_object('parked', now(), 'settled', 2, 'claims', 3, 'due', now() + interval '1 hour')));
+		insert into pgmill.intents (id, handed_over_at, recorded_at, due_at, state, heavy, topic, metadata, payload)
+		select id, now() - ago, now(), now(), 'running', false, 't', '{}', '' from (values ('in hand', interval '0'), ('abandoned', '1 day')) as i (id, ago)`)
+	assert.Equal(t, admin.Result{Skipped: 1}, w.apply(admin.Retry, admin.Filter{}))
+	assert.Equal(t, admin.Result{Skipped: 1}, w.apply(admin.Discard, admin.Filter{}))
+	assert.Equal(t, admin.Result{Changed: 1}, w.apply(admin.Cancel, admin.Filter{}))
+	assert.Equal(t, map[string]admin.State{"being tried": admin.Parked, "in hand": admin.Running}, w.states(admin.Filter{}))
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
+	"github.com/pgmill/pgmill/internal/display"
 	"github.com/pgmill/pgmill/internal/pgmq"
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
@@ -202,10 +203,10 @@ func TestEscapingLeavesJSONItsValue(t *testing.T) {
 		encoded, err := json.Marshal(text)
 		require.NoError(t, err)
 		var back string
-		require.NoError(t, json.Unmarshal([]byte(escape(string(encoded))), &back))
+		require.NoError(t, json.Unmarshal([]byte(display.Escape(string(encoded))), &back))
 		assert.Equal(t, text, back)
 	})
-	assert.Equal(t, `größe 日本 \x9b`, escape("größe 日本 \x9b"))
+	assert.Equal(t, `größe 日本 \x9b`, display.Escape("größe 日本 \x9b"))
 }
 
 func TestInterruptAtTheQuestionChangesNothing(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/display"
 	"github.com/pgmill/pgmill/internal/schema"
 )
 
@@ -48,7 +49,7 @@ type exam struct {
 
 func (x *exam) found(l level, detail string, fix ...string) {
 	fix = slices.DeleteFunc(fix, func(step string) bool { return step == "" })
-	x.findings = append(x.findings, finding{x.check, l, redact(detail), orEmpty(fix)})
+	x.findings = append(x.findings, finding{x.check, l, display.Redact(detail), orEmpty(fix)})
 }
 
 // otherwise says that all is well, unless the check in progress has found something.

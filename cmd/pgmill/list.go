@@ -13,6 +13,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/display"
 )
 
 // entry is an admin.Entry as the command prints it.
@@ -41,7 +42,7 @@ type entry struct {
 func entryOf(e admin.Entry) entry {
 	printed := entry{
 		Ref: e.Ref, State: e.State, Store: e.Store, Place: e.Place, Service: e.Service, MessageID: e.MessageID, Topic: e.Topic, Key: e.Key,
-		At: e.At, Due: e.Due, Attempts: e.Attempts, Reason: redact(e.Reason), Handler: e.Handler, BlockedBy: e.BlockedBy, Awaits: e.Awaits,
+		At: e.At, Due: e.Due, Attempts: e.Attempts, Reason: display.Redact(e.Reason), Handler: e.Handler, BlockedBy: e.BlockedBy, Awaits: e.Awaits,
 		Paused: e.Paused, Headers: map[string]string{}, Payload: []byte{},
 	}
 	if e.Message != nil {
@@ -90,7 +91,7 @@ func (l listing) print(ctx context.Context, e *env, k kind, whole bool, text fun
 	}
 	failures := []string{}
 	for _, err := range errs {
-		failures = append(failures, redact(err.Error()))
+		failures = append(failures, display.Redact(err.Error()))
 	}
 	switch {
 	case n == 0 && errs != nil:
@@ -203,7 +204,7 @@ func (c failuresCmd) Run(ctx context.Context, e *env) error {
 			return err
 		}
 		for _, g := range failures.Groups {
-			groups = append(groups, failureGroup{g.ID, g.Count, g.State, g.Place, g.Topic, g.Handler, g.Last, redact(g.Pattern)})
+			groups = append(groups, failureGroup{g.ID, g.Count, g.State, g.Place, g.Topic, g.Handler, g.Last, display.Redact(g.Pattern)})
 		}
 		estimated = estimated || failures.Estimated
 		e.warn(failures.Errors...)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/display"
 	"github.com/pgmill/pgmill/internal/pgmq"
 )
 
@@ -133,7 +134,7 @@ func statusOf(o admin.Overview, bindings map[string][]string) *status {
 	}
 	for _, p := range o.Problems {
 		if p.Kind != admin.SetAside {
-			s.Problems = append(s.Problems, problem{p.Kind, redact(p.Text), p.Fix, p.Count})
+			s.Problems = append(s.Problems, problem{p.Kind, display.Redact(p.Text), p.Fix, p.Count})
 		}
 	}
 	return s

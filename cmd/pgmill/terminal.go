@@ -13,6 +13,8 @@ import (
 	"sync"
 	"text/tabwriter"
 	"time"
+
+	"github.com/pgmill/pgmill/internal/display"
 )
 
 // terminal is the command's only way to the operator. Results go to out, and
@@ -26,8 +28,8 @@ type terminal struct {
 func newTerminal(keyboard io.Reader, stdout, stderr io.Writer) *terminal {
 	return &terminal{
 		keyboard: keyboard,
-		out:      &screen{to: stdout, clean: escape},
-		log:      &screen{to: stderr, clean: func(text string) string { return escape(redact(text)) }},
+		out:      &screen{to: stdout, clean: display.Escape},
+		log:      &screen{to: stderr, clean: func(text string) string { return display.Escape(display.Redact(text)) }},
 	}
 }
 

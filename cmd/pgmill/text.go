@@ -1,64 +1,21 @@
 package main
 
 import (
-	"fmt"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
-	"unicode"
-	"unicode/utf16"
-	"unicode/utf8"
+
+	"github.com/pgmill/pgmill/internal/display"
 )
 
-// escape spells out all that a terminal would obey or hide, apart from line
-// feeds. Characters take JSON's form, so escaped JSON keeps its value.
-func escape(text string) string {
-	var b strings.Builder
-	b.Grow(len(text))
-	for text != "" {
-		r, size := utf8.DecodeRuneInString(text)
-		switch {
-		case r == utf8.RuneError && size == 1:
-			fmt.Fprintf(&b, `\x%02x`, text[0])
-		case r == '\n' || unicode.IsGraphic(r):
-			b.WriteString(text[:size])
-		default:
-			for _, unit := range utf16.AppendRune(nil, r) {
-				fmt.Fprintf(&b, `\u%04x`, unit)
-			}
-		}
-		text = text[size:]
-	}
-	return b.String()
-}
-
 // oneLine escapes line feeds too.
-func oneLine(text string) string { return strings.ReplaceAll(escape(text), "\n", `\n`) }
+func oneLine(text string) string { return strings.ReplaceAll(display.Escape(text), "\n", `\n`) }
 
 // cellWidth is the most characters of a message's own text in a table's cell.
 const cellWidth = 80
 
 // clip shortens text for a cell, and marks that it did.
-func clip(text string) string {
-	n := cellWidth
-	for i := range text {
-		if n--; n < 0 {
-			return text[:i] + "…"
-		}
-	}
-	return text
-}
-
-var (
-	urlPassword     = regexp.MustCompile(`(://[^\s:/]*:)\S*@`)
-	keywordPassword = regexp.MustCompile(`(password\s*=\s*)(?:'(?:\\.|[^'])*'|[^\s"]+)`)
-)
-
-// redact hides the passwords of connection strings, which errors tend to quote.
-func redact(text string) string {
-	return keywordPassword.ReplaceAllString(urlPassword.ReplaceAllString(text, "${1}xxxxx@"), "${1}xxxxx")
-}
+func clip(text string) string { return display.Clip(text, cellWidth) }
 
 // stamp writes a time for a table. The zero time is nothing.
 func stamp(t time.Time) string {

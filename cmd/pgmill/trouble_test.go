@@ -159,10 +159,11 @@ func TestReplayGivesPastEventsToOneQueue(t *testing.T) {
 	o := migrated(t)
 	o.sql(`select pgmq.create('shop'), pgmq.create('reports');
 		insert into pgmq.a_shop (msg_id, enqueued_at, vt, message, headers)
-		select n, now() - (4 - n) * interval '1 day', now(), '{}', jsonb_build_object('messageId', 'm' || n, 'name', 't') from generate_series(1, 3) as n`)
+		select n, now() - (4 - n) * interval '1 day', now(), '{}', jsonb_build_object('messageId', 'm' || n, 'name', 't') from generate_series(1, 3) as n;
+		update pgmq.a_shop set headers = headers || '{"pgmill-reason": "no"}' where msg_id = 3`)
 	assert.Equal(t, "Would replay 3 events to reports.\n", o.ok("replay --service reports --topic t --dry-run"))
 	assert.Equal(t, "Replayed 1 event to reports.\n", o.ok("replay --service reports --topic t --since 60h --before 36h"))
 	assert.Equal(t, []string{"m2"}, o.ids("", "--queue", "reports"))
-	assert.Len(t, o.list(""), 1)
+	assert.Len(t, o.list("", "--state", "ready"), 1)
 	o.expect(exitFailed, "replay --service reprots --topic t")
 }

@@ -39,7 +39,7 @@ func (s *Set) Originals() *Set {
 // have comes once, unless its copies are very far apart. An error ends it, since
 // going on would leave a gap.
 func (s *Set) History(ctx context.Context, f Filter, topics []string) iter.Seq2[Entry, error] {
-	f.States, f.WithMessage, f.topics = []State{Done}, true, topics
+	f.States, f.WithMessage, f.topics = []State{Done, Dead}, true, topics
 	return func(yield func(Entry, error) bool) {
 		scans, err := s.Originals().scans(f, &budget{}, false)
 		if err := errors.Join(append(s.errorsFor(f), err)...); err != nil {

@@ -65,10 +65,13 @@ func (s *Set) addIntents(_ context.Context, in schema.Schema) error {
 	open, kept, timers := s.intentTable(in, "intents", ""), s.intentTable(in, "intents", ", kept"), s.intentTable(in, "intent_timers", "")
 	remove := statement(`delete from ` + open.name + byID)
 
-	// One that was handed over may start at any moment, so it counts as running.
+	// One that was handed over may start at any moment, so it counts as running. That
+	// ends when its worker has long been silent and no runner is left to take it back.
+	running := in.SQL(`t.state in ('handed_over', 'running') and (` + intents.Handled("t.topic") + ` or greatest(t.handed_over_at,
+		(select r.renewed_at from {{schema}}.intent_renewals as r where r.id = t.id and r.seq = t.seq)) > now() - interval '10 minutes')`)
 	turn := in.SQL(intents.TurnOf("t.aggregate_id"))
 	open.states, open.where = []State{Ready, Running, Retrying, Blocked}, `t.kept_at is null`
-	open.state = `case when t.state in ('handed_over', 'running') then 'running'
+	open.state = `case when ` + running + ` then 'running'
 		when t.due_at is null or not t.has_turn and not t.heavy and t.aggregate_id is not null and ` + turn + ` <> t.id then 'blocked'
 		when t.state = 'retrying' and t.due_at > ` + now + ` then 'retrying' else 'ready' end`
 	open.blocker, open.reason = intentTail(`nullif(`+turn+`, t.id)`), `t.last_failure`
@@ -87,6 +90,12 @@ func (s *Set) addIntents(_ context.Context, in schema.Schema) error {
 			state = 'retrying', attempts = 0, conflicts = 0, passes = 0, lapsed = null, kept_at = null, due_at = now()`) + byID)}
 
 	timers.states, timers.sorted = []State{Ready, Scheduled}, []column{{"due_at", "timestamptz"}, {"seq", "bigint"}}
+	timers.lookUp = func(f Filter, tails []string, p *params) string {
+		if f.Key != "" && f.MessageID == "" {
+			return `t.aggregate_id = ` + p.add(f.Key, "text")
+		}
+		return open.lookUp(f, tails, p)
+	}
 	timers.since = `t.due_at`
 	timers.state = `case when t.due_at > ` + now + ` then 'scheduled' else 'ready' end`
 	timers.actions = map[Verb]action{

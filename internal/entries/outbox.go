@@ -20,6 +20,8 @@ import (
 // is sent again, or each time would send more than the last.
 const CopyHeader = wire.OwnPrefix + "copy"
 
+const isOriginal = `t.headers->>'` + CopyHeader + `' is null`
+
 // resend is the verb of Set.Resend.
 const resend Verb = "resend"
 
@@ -61,7 +63,7 @@ func (s *Set) addOutbox(ctx context.Context, in schema.Schema) error {
 
 	sent := outboxTable(in, "outbox_sent", keyHeader(s.scope.KeyHeader))
 	sent.prefix, sent.states, sent.state, sent.at = in.String()+":sent/", []State{Done}, `'done'`, `t.sent_at`
-	sent.original = header(CopyHeader) + ` is null`
+	sent.original = isOriginal
 	// An id may have come twice, so the rows are found again by their positions. With
 	// a due time, a delay that has been served is not served again.
 	sent.sorted, sent.locksItself = []column{sent.id, {"sent_at", "timestamptz"}}, resend
@@ -118,8 +120,10 @@ func (s *Set) pendingTable(in schema.Schema, recorded []Destination) *table {
 
 	// A row that is parked for a destination that was removed has nowhere to go.
 	routed := `(slot = any(` + wanted + `) or ` + wanted + ` = '{}')`
-	retry := rewrite(in, routed, `case when record ? 'parked' then '{}' else record end || jsonb_build_object('due', now())`)
-	giveUp := rewrite(in, `true`, `'{"done": true}'::jsonb`)
+	// A row stays parked while the forwarder tries it again by itself.
+	idle := in.SQL(`(record->'settled' <> record->'claims' and {{schema}}.time_or_null(record->>'due') > clock_timestamp()) is not true`)
+	retry := rewrite(in, idle+` and `+routed, `case when record ? 'parked' then '{}' else record end || jsonb_build_object('due', now())`)
+	giveUp := rewrite(in, idle, `'{"done": true}'::jsonb`)
 	finish := func(ctx context.Context, tx pgx.Tx, b batch) (int64, error) {
 		changed, err := giveUp(ctx, tx, b)
 		if err == nil {

@@ -180,7 +180,8 @@ func (s *Set) addPGMQQueue(found PGMQQueue, key string) {
 		letters.indexed = queue.IsDead
 	}
 	acked.states, acked.state, acked.at, acked.where = []State{Done}, `'done'`, `t.archived_at`, `not (`+queue.IsDead+`)`
-	acked.original = header(CopyHeader) + ` is null`
+	// What one service gave up on has still happened, and another may want it.
+	acked.original, letters.original = isOriginal, isOriginal
 	s.tables = append(s.tables, letters, &acked)
 }
 

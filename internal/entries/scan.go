@@ -16,7 +16,7 @@ import (
 
 const (
 	// A window grows between these sizes while it takes less than windowTime.
-	minWindow, maxWindow = 1000, 32_000
+	minWindow, maxWindow = 250, 32_000
 	windowTime           = 40 * time.Millisecond
 	// minRows are read however long they take, so that the answers about a small
 	// database do not depend on how busy it is.
@@ -131,7 +131,7 @@ func (s *scan) step(ctx context.Context, tx pgx.Tx, read func() (stopped string,
 	}
 	s.after, s.last, s.done = s.last, "", s.final
 	if took := time.Since(began); took < windowTime {
-		s.size = min(2*s.size, maxWindow)
+		s.size = min(4*s.size, maxWindow)
 	} else if took > 4*windowTime {
 		s.size = max(s.size/2, minWindow)
 	}

@@ -85,11 +85,3 @@ func Connect(t testing.TB, url string, tune ...func(*pgxpool.Config)) *pgxpool.P
 	})
 	return pool
 }
-
-// HasTopics reports whether the pgmq in the databases from [URL] has topics.
-func HasTopics(t testing.TB) bool {
-	t.Helper()
-	var has bool
-	check(t, Pool(t).QueryRow(t.Context(), "SELECT to_regclass('pgmq.topic_bindings') IS NOT NULL").Scan(&has))
-	return has
-}
