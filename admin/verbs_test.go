@@ -309,11 +309,12 @@ func TestCorrectedDeadLetterIsRetriedAsCorrected(t *testing.T) {
 func TestVerbsTellWorkInHandFromWorkThatWasAbandoned(t *testing.T) {
 	w := newWorld(t, transport.Local)
 	w.Exec(`insert into pgmill.outbox (topic, headers, payload, progress) values ('t', '{"messageId": "being tried"}', '',
-			jsonb_build_object('default', jsonb_build_object('parked', now(), 'settled', 2, 'claims', 3, 'due', now() + interval '1 hour')));
+			jsonb_build_object('default', jsonb_build_object('parked', now(), 'settled', 2, 'claims', 3, 'due', now() + interval '1 hour'))),
+			('t', '{"messageId": "left by schema 7"}', '', '{"default": {"failures": 2, "claims": 4, "due": "2999-01-01"}}');
 		insert into pgmill.intents (id, handed_over_at, recorded_at, due_at, state, heavy, topic, metadata, payload)
 		select id, now() - ago, now(), now(), 'running', false, 't', '{}', '' from (values ('in hand', interval '0'), ('abandoned', '1 day')) as i (id, ago)`)
-	assert.Equal(t, admin.Result{Skipped: 1}, w.apply(admin.Retry, admin.Filter{}))
+	assert.Equal(t, admin.Result{Changed: 1, Skipped: 1}, w.apply(admin.Retry, admin.Filter{}))
 	assert.Equal(t, admin.Result{Skipped: 1}, w.apply(admin.Discard, admin.Filter{}))
-	assert.Equal(t, admin.Result{Changed: 1}, w.apply(admin.Cancel, admin.Filter{}))
+	assert.Equal(t, admin.Result{Changed: 2}, w.apply(admin.Cancel, admin.Filter{}))
 	assert.Equal(t, map[string]admin.State{"being tried": admin.Parked, "in hand": admin.Running}, w.states(admin.Filter{}))
 }

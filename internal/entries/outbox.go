@@ -102,6 +102,8 @@ func (s *Set) pendingTable(in schema.Schema, recorded []Destination) *table {
 
 	const mine = `(t.progress->d.slot)`
 	moment := func(field string) string { return in.SQL(`{{schema}}.time_or_null(` + mine + `->>'` + field + `')`) }
+	// Rows from before schema 10 do not say when they were put back. Each failure took two claims.
+	settled := `coalesce(` + mine + `->'settled', to_jsonb(2::bigint * nullif(` + destinations.Count(mine+`->'failures'`) + `, 0)))`
 	t := outboxTable(in, "outbox", choice(`d.slot`, keyHeaders, keyHeader(s.scope.KeyHeader)))
 	t.join = `left join lateral (select unnest(` + wanted + `) union all
 		select key from jsonb_each(` + destinations.Progress("t") + `)
@@ -110,7 +112,7 @@ func (s *Set) pendingTable(in schema.Schema, recorded []Destination) *table {
 	t.tail = `t.id || '/' || ` + t.columns.place
 	t.states = []State{Ready, Running, Retrying, Scheduled, Blocked, Parked, Done}
 	t.state = `case when ` + mine + ` ? 'done' then 'done' when ` + mine + ` ? 'parked' then 'parked'
-		when ` + moment("due") + ` > ` + now + ` then case when ` + mine + `->'settled' = ` + mine + `->'claims' then 'retrying' else 'running' end
+		when ` + moment("due") + ` > ` + now + ` then case when ` + mine + `->'claims' = ` + settled + ` then 'retrying' else 'running' end
 		when ` + mine + `->'due' is null and t.due_at > ` + now + ` then 'scheduled' when ` + isHeld + ` then 'blocked' else 'ready' end`
 	t.holds = `t.progress is not null and not ` + mine + ` ? 'done' and (` + mine + ` ? 'parked' or ` + moment("due") + ` > ` + now + `)`
 	t.blocker = holder + ` || '/' || d.slot`
