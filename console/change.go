@@ -102,6 +102,7 @@ func (r *request) change() error {
 		if !streaming {
 			r.log("pgmill console: change under way", sofar, nil)
 			r.w.Header().Set("Content-Type", "text/html; charset=utf-8")
+			r.w.Header().Set("X-Accel-Buffering", "no") // Or nginx would hold the progress back.
 			r.Heading, streaming = "Working…", true
 			r.stream("progress-start", nil)
 		}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/pgmill/pgmill/admin"
+	"github.com/pgmill/pgmill/internal/display"
 )
 
 // textField is a text of a filter, with its name in an address.
@@ -103,6 +104,7 @@ type term struct{ Param, Label, Value string }
 
 // terms puts a filter into words, all but its states.
 func terms(f admin.Filter) (all []term) {
+	f.Group = display.Clip(f.Group, 6) // It is a hash.
 	for _, field := range textFields(&f) {
 		all = append(all, term{field.param, field.label, *field.value})
 	}

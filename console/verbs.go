@@ -53,7 +53,7 @@ func (v verb) say(what string) string { return fmt.Sprintf(v.command, what) }
 func (v verb) Label() string { return strings.Join(strings.Fields(v.say("")), " ") }
 
 // shownExamples is how many entries a question lists.
-const shownExamples = 4
+const shownExamples = 3
 
 func (r *request) verbChange(v verb) (change, error) {
 	f, err := r.filter("do", "back", "confirmed", "asof", "most")

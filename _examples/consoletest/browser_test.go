@@ -3,7 +3,6 @@ package consoletest
 import (
 	"context"
 	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -19,7 +18,7 @@ type browser struct {
 	ctx context.Context
 }
 
-func browse(t *testing.T, url string) browser {
+func browse(t *testing.T) browser {
 	path, err := testenv.Chromium(t.Context())
 	require.NoError(t, err)
 	ctx, cancel := context.WithTimeout(context.Background(), 8*time.Minute)
@@ -30,9 +29,7 @@ func browse(t *testing.T, url string) browser {
 	t.Cleanup(cancel)
 	ctx, cancel = chromedp.NewContext(ctx)
 	t.Cleanup(cancel)
-	b := browser{t, ctx}
-	b.open(url)
-	return b
+	return browser{t, ctx}
 }
 
 func (b browser) do(steps ...chromedp.Action[chromedp.Void]) {
@@ -87,5 +84,5 @@ func (b browser) count(selector string) int {
 
 // row selects within the table row that links to a place.
 func row(place, selector string) string {
-	return `tr:has(th a[href*="place=` + strings.ReplaceAll(place, "/", "%2F") + `&"]) ` + selector
+	return `tr:has(th a[href*="place=` + place + `&"]) ` + selector
 }

@@ -7,7 +7,6 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"testing"
 	"time"
 
 	"github.com/chromedp/cdproto/emulation"
@@ -16,7 +15,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill/admin"
-	"github.com/pgmill/pgmill/console"
 	"github.com/pgmill/pgmill/service"
 	"github.com/pgmill/pgmill/transport"
 )
@@ -39,6 +37,8 @@ func (s *shop) haveABadDay() {
 	s.await(13, admin.Filter{}, admin.Dead, admin.Kept)
 	s.await(3, admin.Filter{}, admin.Retrying)
 	s.await(4, admin.Filter{Place: "shipping"}, admin.Blocked)
+	s.await(8, admin.Filter{Place: "analytics"}, admin.Ready)
+	s.await(8, admin.Filter{}, admin.Ready, admin.Running)
 }
 
 func (s *shop) pageOf(f admin.Filter, state admin.State) string {
@@ -49,12 +49,10 @@ func (s *shop) pageOf(f admin.Filter, state admin.State) string {
 	return "message?ref=" + url.QueryEscape(page.Entries[0].Ref)
 }
 
-// go test -artifacts keeps a picture of each.
-func TestEveryPageFitsADeskAndAPhoneInLightAndDark(t *testing.T) {
-	s := openShop(t)
-	s.haveABadDay()
-	home := serve(t, s.admin, console.Write)
-	b := browse(t, home)
+// lookAtEveryPage does so in light on a desk, and in dark on a phone.
+func lookAtEveryPage(b browser, s *shop, home string) {
+	t := b.t
+	defer b.look("light", 1280)
 	for name, page := range map[string]string{
 		"overview": "", "messages": "messages", "nothing-found": "messages?q=ord-999", "failures": "failures",
 		"timers": "timers", "services": "services", "replay": "replay?service=shipping&schema=pgmill",
@@ -82,7 +80,7 @@ func (b browser) look(scheme string, width int64) {
 	b.do(chromedp.EmulateViewport(width, 700))
 }
 
-// photograph costs time, so it does nothing unless the pictures are kept.
+// photograph costs time, so it does nothing unless go test -artifacts keeps the pictures.
 func (b browser) photograph(name string) {
 	if flag.Lookup("test.artifacts").Value.String() != "true" {
 		return

@@ -35,13 +35,13 @@ let updated = new Date();
 async function refresh(url) {
   const { status, page } = await load(url);
   const fresh = page && $("main", page);
-  const down = status === 503 || !fresh;
+  const down = status >= 500 || !fresh;
   const stale = $("#stale");
   // What was last seen is more use than an error, so it stays, marked as old.
-  stale.hidden = !down || (fresh && $("#trouble"));
+  stale.hidden = !down || Boolean(fresh && $("main #trouble"));
   if (down) {
-    const why = status === 503 ? "The database does not answer." : status === 0 ? "The console does not answer." : "The console refuses this browser.";
-    const text = `${why} This is how things stood at ${updated.toLocaleTimeString()}. Trying again…`;
+    const why = status === 403 ? "The console refuses this browser." : fresh && status === 503 ? "The database does not answer." : "The console does not answer.";
+    const text = `${why} This is how things stood at ${updated.toISOString().slice(11, 19)} UTC. Trying again…`;
     if (stale.textContent !== text) stale.textContent = text;
     return;
   }
@@ -120,7 +120,9 @@ addEventListener("keydown", (event) => {
     $(`[data-key="${CSS.escape(event.key)}"]`)?.click();
   } else if (event.key === "/") {
     event.preventDefault();
-    ($("form.filter [name=q]") ?? $("#search")).select();
+    const search = $("form.filter [name=q]") ?? $("#search");
+    search.focus();
+    search.select();
   } else if (event.key === "j" || event.key === "k") {
     const rows = [...document.querySelectorAll("[data-row]:has(a, button)")];
     const row = rows[rows.indexOf(event.target.closest("[data-row]")) + (event.key === "j" ? 1 : -1)];
