@@ -52,12 +52,17 @@ func (t *Transport) consume(ctx context.Context, handlers map[string][]string) e
 			}
 		},
 	}
-	serve := t.servePlain
+	serve, tables := t.servePlain, []string{"services", "replicas", "handlers"}
 	if onPGMQ, ok := t.carrier.(*pgmqCarrier); ok {
 		serve, replica.PGMQQueue = onPGMQ.serve, onPGMQ.subscriber.Queue
 		if err := onPGMQ.check(ctx, t.side, service.Name); err != nil {
 			return err
 		}
+	} else {
+		tables = append(tables, "queue", "queue_archive")
+	}
+	if err := t.schema.Require(ctx, t.pool, tables...); err != nil {
+		return err
 	}
 	if err := replica.Join(ctx); err != nil {
 		return err

@@ -121,6 +121,28 @@ func TestPostgresStoppedBehindAPoolerUsesNoAttempt(t *testing.T) {
 	testenv.Eventually(t, "the transport is healthy again", func() bool { return r.Check(t.Context()) == nil })
 }
 
+func TestClosingDuringStartUpIsNoError(t *testing.T) {
+	t.Parallel()
+	w := tt.NewWorld(t, subject(transport.Local))
+	for _, closeRouter := range []bool{true, false} {
+		r := w.Applying("book", w.Topic)
+		tx, err := w.Pool.Begin(t.Context())
+		require.NoError(t, err)
+		_, err = tx.Exec(t.Context(), `lock table pgmill.replicas`)
+		require.NoError(t, err)
+		stopped := make(chan error, 1)
+		go func() { stopped <- r.Run(t.Context(), r.Router) }()
+		tt.Receive(t, r.Router.Running())
+		if closeRouter {
+			assert.NoError(t, r.Router.Close())
+		} else {
+			assert.NoError(t, r.Close())
+		}
+		assert.NoError(t, tt.Receive(t, stopped))
+		require.NoError(t, tx.Rollback(t.Context()))
+	}
+}
+
 func TestLookingIntoAQueueMakesNoSuspects(t *testing.T) {
 	t.Parallel()
 	const concurrency = 4

@@ -106,8 +106,8 @@ func (t *Transport) Run(ctx context.Context, router *message.Router) error {
 			return err
 		case <-ctx.Done():
 		}
-	} else if ctx.Err() != nil {
-		err = nil
+	} else if ctx.Err() != nil || errors.Is(err, context.Canceled) || errors.Is(err, failure.ErrClosed) {
+		err = nil // It was stopped while it started.
 	}
 	return errors.Join(err, router.Close(), <-stopped)
 }
