@@ -33,25 +33,28 @@ create table {{schema}}.amqp_unrouted (
 );
 
 create index amqp_unrouted_order on {{schema}}.amqp_unrouted (service, exchange, msg_id) where reason is null;
-create index amqp_unrouted_key on {{schema}}.amqp_unrouted (service, exchange, key_hash) where reason is null;
+create index amqp_unrouted_key on {{schema}}.amqp_unrouted (service, exchange, key_hash) where key_hash is not null;
 
 alter table {{schema}}.sql_messages add due_at timestamptz;
 
 -- The last offset that the service wants: the highest bigint while it is subscribed,
--- and the log's end at the time it dropped the topic. Null until it first copies.
+-- and the topic's last at the time it dropped it. Null until it first copies.
 alter table {{schema}}.sql_positions add copy_until bigint;
 
 -- Besides taking turns, writers see to it that no offset is drawn that a service
 -- has passed. A sequence goes back when identity is restarted, and logical
--- replication does not carry it at all.
+-- replication does not carry it at all. The plan is made once, perhaps while the
+-- log is short, so it is kept from reading the whole table.
 create or replace function {{schema}}.sql_messages_take_turn() returns trigger
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
     offsets constant regclass := pg_get_serial_sequence('{{schema}}.sql_messages', 'offset');
     used bigint;
 begin
     perform pg_advisory_xact_lock(hashtext('pgmill.sql_messages'), tg_relid::integer);
-    used := greatest((select max("offset") from {{schema}}.sql_messages), (select max(position) from {{schema}}.sql_positions));
+    used := greatest(
+        (select "offset" from {{schema}}.sql_messages order by "offset" desc limit 1),
+        (select max(position) from {{schema}}.sql_positions));
     if used > coalesce(pg_sequence_last_value(offsets), 0) then
         perform setval(offsets, used);
     end if;

@@ -19,11 +19,13 @@ const lines = `
 			order by service, exchange, msg_id limit 1) as next)`
 
 // aheadSQL returns whether service $1 has any line, and whether one must go before
-// messages to the exchanges $2 with the keys $3.
+// messages to the exchanges $2 with the keys $3. It asks for one key at a time and
+// not for a row's reason, which leaves Postgres no plan but to look the key up.
 const aheadSQL = lines + `
 	select count(*) > 0, coalesce(bool_or(exchange = any($2::text[]) or (
-		select true from {{schema}}.amqp_unrouted as u
-		where u.service = line.service and u.exchange = line.exchange and u.key_hash = any($3::bigint[]) and u.reason is null limit 1)), false)
+		select true from unnest($3::bigint[]) as key, lateral (
+			select from {{schema}}.amqp_unrouted
+			where service = line.service and exchange = line.exchange and key_hash = key limit 1) as u limit 1)), false)
 	from line where service = $1::text`
 
 // linesSQL returns the lines of service $1, oldest first. It adds those of other
@@ -33,14 +35,15 @@ const linesSQL = lines + `
 
 // nextSQL returns the oldest $4 rows below id $3 of some lines, cut off after $5 bytes.
 // It locks them, since a row that could not be deleted would be sent again and again.
+// Given "exchange =", Postgres would walk a long line in search of a short one.
 const nextSQL = `
 	select msg_id, exchange, topic, headers::text, message from (
 		select *, sum(octet_length(message)) over (order by msg_id rows between unbounded preceding and 1 preceding) as before
 		from unnest($1::text[], $2::text[]) as line (publisher, target), lateral (
 			select * from {{schema}}.amqp_unrouted
-			where service = publisher and exchange = target and reason is null and msg_id < $3::bigint
-			order by msg_id limit $4::int for update nowait) as u
-		order by msg_id limit $4::int) as sized
+			where service = publisher and exchange between target and target and reason is null
+			order by exchange, msg_id limit $4::int for update nowait) as u
+		where msg_id < $3::bigint order by msg_id limit $4::int) as sized
 	where coalesce(before, 0) < $5::bigint order by msg_id`
 
 const sentSQL = `delete from {{schema}}.amqp_unrouted where msg_id = any($1::bigint[])`

@@ -70,7 +70,7 @@ func (l *Log) locked() *pgx.Batch {
 // Publisher returns the log's publisher.
 func (l *Log) Publisher() message.Publisher { return l.publisher }
 
-// Unsubscribe stops copying topics at the log's present end, so that the service
+// Unsubscribe stops copying topics at their present end, so that the service
 // no longer keeps later messages from being pruned.
 func (l *Log) Unsubscribe(ctx context.Context, topics []string) error {
 	b := l.locked()

@@ -23,7 +23,10 @@ const lockSQL = `select pg_advisory_xact_lock(hashtextextended('pgmill.sql_posit
 // later in the write-ahead log. So nobody has to wait for the disk.
 const lazyCommitSQL = `select set_config('synchronous_commit', 'off', true)`
 
-const endSQL = `select coalesce(max("offset"), 0) from {{schema}}.sql_messages`
+const endSQL = `select coalesce((select "offset" from {{schema}}.sql_messages order by "offset" desc limit 1), 0)`
+
+// No query of one topic says "topic =" and orders by offset. Where one topic is busy,
+// Postgres would then walk the whole log in search of a quiet one.
 
 // subscribed is the copy_until of a topic that the service has not dropped.
 const subscribed = `9223372036854775807`
@@ -36,20 +39,21 @@ const subscribeSQL = `
 
 // The position stays, so that a handler that returns goes on where it left off.
 const unsubscribeSQL = `
-	update {{schema}}.sql_positions set copy_until = (` + endSQL + `)
+	update {{schema}}.sql_positions as p set copy_until = greatest(position, (
+		select "offset" from {{schema}}.sql_messages where topic between p.topic and p.topic order by topic desc, "offset" desc limit 1))
 	where service = $1::text and topic = any($2::text[]) and copy_until = ` + subscribed
 
 // headers are a row's metadata with its id, whoever wrote it.
 const headers = `{{schema}}.sql_headers(m.metadata) || jsonb_strip_nulls(jsonb_build_object('` + wire.MessageID + `', nullif(m.uuid, '')))`
 
-// enqueue adds the rows of a preceding query, chosen ("offset", dropped), to the
+// enqueue adds the rows of a preceding query, chosen (topic, "offset", dropped), to the
 // queue. A row of a dropped topic keeps its time, which is from when it was wanted.
 const enqueue = `
 	insert into {{queue}}.queue (service, enqueued_at, vt, topic, headers, message)
 	select $1::text, at, greatest(at, coalesce(due_at, {{schema}}.sql_due(headers ->> '` + wire.DelayedUntil + `'))), topic, headers, coalesce(payload, '')
 	from (
 		select m.*, case when chosen.dropped then m.created_at else now() end as at, ` + headers + ` as headers
-		from chosen join {{schema}}.sql_messages as m using ("offset")
+		from chosen, lateral (select * from {{schema}}.sql_messages where topic = chosen.topic and "offset" = chosen."offset" offset 0) as m
 		where coalesce(m.service, $1::text) = $1::text order by m."offset" offset 0) as m`
 
 // copySQL moves past the next $2 messages, cut off after $3 bytes, and returns how
@@ -59,8 +63,8 @@ const copySQL = `
 	with next as (
 		select m.*, p.copy_until < ` + subscribed + ` as dropped from {{schema}}.sql_positions as p, lateral (
 			select "offset", topic, octet_length(payload) as size from {{schema}}.sql_messages
-			where topic = p.topic and "offset" > p.position and "offset" <= p.copy_until order by "offset" limit $2::int) as m
-		where p.service = $1::text order by m."offset" limit $2::int
+			where (topic, "offset") > (p.topic, p.position) and topic <= p.topic order by topic, "offset" limit $2::int) as m
+		where p.service = $1::text and p.position < p.copy_until and m."offset" <= p.copy_until order by m."offset" limit $2::int
 	), chosen as (
 		select * from (select *, sum(size) over (order by "offset" rows between unbounded preceding and 1 preceding) as before from next) as sized
 		where coalesce(before, 0) < $3::bigint
@@ -85,7 +89,7 @@ const beginSQL = `
 	with ours as (
 		select topic, pending from {{schema}}.sql_positions where service = $1::text and topic = any($2::text[]) and ` + takenOver + `
 	), chosen as (
-		select distinct unnest(pending) as "offset", false as dropped from ours
+		select distinct topic, unnest(pending) as "offset", false as dropped from ours
 	), copied as (` + enqueue + `)
 	update {{schema}}.sql_positions as p set pending = '{}', copy_until = ` + subscribed + `
 	from ours where p.service = $1::text and p.topic = ours.topic`
