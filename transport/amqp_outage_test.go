@@ -199,3 +199,25 @@ func TestAMQPRestartWhileForwardingLosesNothing(t *testing.T) {
 
 	testenv.Eventually(t, "every message", func() bool { return arrived.Load() == total })
 }
+
+func TestAMQPReplicaCutOffFromPostgresLetsAnotherReceive(t *testing.T) {
+	t.Parallel()
+	for name, quorum := range map[string]bool{"classic": false, "quorum": true} {
+		t.Run(name, func(t *testing.T) {
+			w := onAMQP(t)
+			w.Tune = func(c *transport.Config) { c.AMQP.Quorum, c.Consumer.Lease = quorum, 2*time.Second }
+			w.pauseQueue()
+			direct, database := w.Pool, startProxy(t, w.Pool.Config().ConnString())
+			w.Pool = testenv.Connect(t, database.URL())
+			w.Open(w.Service).On(w.Topic, tt.Apply("unused")).Consume()
+			w.Pool = direct
+			healthy := w.Open(w.Service).On(w.Topic, tt.Apply("unused")).Consume()
+
+			database.Cut()
+			defer database.Resume()
+			require.NoError(t, healthy.Publisher().Publish(w.Topic, sequence(0, 600)...))
+
+			w.expectQueuedInOrder(600)
+		})
+	}
+}

@@ -4,7 +4,6 @@ package aside
 
 import (
 	"context"
-	"slices"
 	"strconv"
 	"time"
 
@@ -32,15 +31,6 @@ type Entry struct {
 type Selection struct {
 	All  bool
 	Refs []string
-}
-
-// Matcher returns a function that reports whether the entry with a Ref is chosen.
-func (s Selection) Matcher() func(ref string) bool {
-	sorted := slices.Sorted(slices.Values(s.Refs))
-	return func(ref string) bool {
-		_, found := slices.BinarySearch(sorted, ref)
-		return s.All || found
-	}
 }
 
 // Numbers returns the Refs of a transport that numbers its entries, or none if

@@ -5,7 +5,7 @@
 // source therefore has a row in the table intakes. A replica takes its turn by
 // writing a new token there, and a store commits only under the current token.
 // The row also remembers the messages stored last, so that the next in turn
-// skips them.
+// skips those that the broker marks as delivered again.
 package intake
 
 import (
@@ -28,7 +28,7 @@ type Intake struct {
 	Schema  schema.Schema
 	Service string
 	Queue   Queue
-	// Lease is how long a replica that has died keeps a Watermill subscription.
+	// Lease is how long a replica that cannot store keeps a subscription.
 	Lease  time.Duration
 	Logger watermill.LoggerAdapter
 }
@@ -37,8 +37,9 @@ type Intake struct {
 type Delivery struct {
 	Topic   string
 	Message *message.Message
-	// First is the broker's word that it has not delivered the message before.
-	First bool
+	// Again is the broker's word that it has delivered the message before. Without
+	// it a message is never skipped, since it may have been sent twice on purpose.
+	Again bool
 }
 
 // Gather returns first, and what else is ready on more, up to limit.

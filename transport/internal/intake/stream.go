@@ -106,7 +106,7 @@ func (s *Stream) storeSome(ctx context.Context, items []Delivery) (int, error) {
 		}
 	}
 	if first := fingerprint(items[0]); s.resuming && first != nil {
-		if !items[0].First && s.remembers(first) {
+		if items[0].Again && s.remembers(first) {
 			return 1, nil
 		}
 		s.resuming = false
@@ -149,7 +149,7 @@ func (s *Stream) takeTurn(ctx context.Context, inHand []Delivery) error {
 		s.resuming = true
 		if s.recent != nil { // The attempt that failed has committed after all.
 			for i := range inHand {
-				inHand[i].First = false
+				inHand[i].Again = true
 			}
 		}
 	}

@@ -42,7 +42,7 @@ func connected() error { return nil }
 func batch(ids string) (deliveries []Delivery) {
 	for id := range strings.SplitSeq(ids, "") {
 		lower := strings.ToLower(id)
-		deliveries = append(deliveries, Delivery{Topic: "orders", Message: message.NewMessage(lower, []byte(`{}`)), First: id != lower})
+		deliveries = append(deliveries, Delivery{Topic: "orders", Message: message.NewMessage(lower, []byte(`{}`)), Again: id == lower})
 	}
 	return deliveries
 }

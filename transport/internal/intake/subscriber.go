@@ -63,6 +63,12 @@ func (s *Subscriptions) Err() (err error) {
 
 // Follow subscribes to the sources, and stores their messages until ctx ends.
 func (in *Intake) Follow(ctx context.Context, all *Subscriptions, sources ...Source) error {
+	if len(sources) == 0 {
+		return nil
+	}
+	if err := in.Schema.Require(ctx, in.DB, "intakes"); err != nil {
+		return err
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	for _, source := range sources {
 		// No other process can take over what is published to this one's memory.

@@ -66,9 +66,20 @@ func TestSubscriptionThatEndsIsRenewed(t *testing.T) {
 	first.end()
 
 	second := <-subscriptions
-	second.deliver(t, message.NewMessage("a", nil))
 	second.deliver(t, message.NewMessage("b", nil))
 	assert.Equal(t, "ab", idsIn(t, pool, "pgmill.queue"))
+}
+
+func TestMessagesThatAreSentAgainAfterARestartAreStored(t *testing.T) {
+	pool := migrated(t)
+	for range 2 {
+		subscriptions, stop := follow(t, replicaOn(t, pool), Source{})
+		s := <-subscriptions
+		s.deliver(t, message.NewMessage("a", nil))
+		s.deliver(t, message.NewMessage("b", nil))
+		stop()
+	}
+	assert.Equal(t, "abab", idsIn(t, pool, "pgmill.queue"))
 }
 
 func TestOneReplicaSubscribesAndAnotherTakesOver(t *testing.T) {

@@ -56,6 +56,9 @@ func Open(ctx context.Context, pool *pgxpool.Pool, in *intake.Intake, config Con
 	if config.URL == "" {
 		return nil, failure.Config("amqp.url", "is required for the amqp transport")
 	}
+	if err := in.Schema.Require(ctx, pool, "amqp_unrouted"); err != nil {
+		return nil, err
+	}
 	service := cmp.Or(in.Service, "pgmill")
 	b := &Broker{
 		topology: topology{service: service, config: config, builder: &wamqp.DefaultTopologyBuilder{}, logger: in.Logger},

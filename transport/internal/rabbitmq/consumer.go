@@ -15,7 +15,10 @@ import (
 	"github.com/pgmill/pgmill/transport/internal/intake"
 )
 
-var errCancelled = errors.New("the broker ended the subscription; the queue may have been deleted")
+var (
+	errCancelled   = errors.New("the broker ended the subscription; the queue may have been deleted")
+	errCannotStore = errors.New("messages could not be stored for a whole lease, so another replica gets to try")
+)
 
 // Receive declares and binds the service's queues, and stores their messages
 // until ctx ends.
@@ -24,6 +27,9 @@ func (b *Broker) Receive(ctx context.Context, topics []string) (func(), error) {
 		if err := checkTopic(topic); err != nil {
 			return nil, err
 		}
+	}
+	if err := b.in.Schema.Require(ctx, b.in.DB, "intakes"); err != nil {
+		return nil, err
 	}
 	s, err := b.connect(ctx, topics)
 	if err != nil && (!b.config.DisableStartupCheck || !failure.IsOutage(err)) {
@@ -132,7 +138,7 @@ func (s *session) serve(ctx context.Context) error {
 			for d := range sub.deliveries {
 				topic, msg := decode(&d)
 				select {
-				case fetched <- tagged{intake.Delivery{Topic: topic, Message: msg, First: !d.Redelivered}, d.DeliveryTag}:
+				case fetched <- tagged{intake.Delivery{Topic: topic, Message: msg, Again: d.Redelivered}, d.DeliveryTag}:
 				case <-ctx.Done():
 				}
 			}
@@ -160,7 +166,7 @@ func (s *session) store(ctx context.Context, queue string, sub *subscription, fe
 		case <-ctx.Done():
 		case first := <-fetched:
 			// What came back is stored at once, before it can come back again.
-			if first.First {
+			if !first.Again {
 				stream.AwaitRoom(ctx, s.config.ConsumerTimeout/4)
 			}
 			if ctx.Err() != nil {
@@ -171,7 +177,11 @@ func (s *session) store(ctx context.Context, queue string, sub *subscription, fe
 			for _, d := range intake.Gather(first, fetched, s.config.Prefetch) {
 				batch, last = append(batch, d.Delivery), d.tag
 			}
-			if err := stream.Store(ctx, batch); err != nil {
+			// The broker cannot see that this replica is cut off from Postgres. A new
+			// session puts it behind the others.
+			storing, cancel := context.WithTimeoutCause(ctx, s.in.Lease, errCannotStore)
+			err := stream.Store(storing, batch)
+			if cancel(); err != nil {
 				return err
 			}
 			if err := sub.Ack(last, true); err != nil {
