@@ -206,6 +206,9 @@ func (c *consumer) begin(ctx context.Context, jobs []*job) (tx *handlertx.Tx, fr
 
 		switch code := pgerr.Code(err); {
 		case code == pgerrcode.LockNotAvailable:
+			if msg := jobs[0].msg; try == waitTries && c.name == message.HandlerNameFromCtx(ctx) && handlertx.Inside(msg) {
+				return nil, jobs, failure.Config("consumer", "%q is also the name of the router's handler around it, whose inbox holds the same mark; rename the handler", c.name)
+			}
 			c.source.Evict()
 			if try == waitTries {
 				c.inbox.logger.Info("Another transaction holds a message's mark, waiting", watermill.LogFields{"consumer": c.name, "message_uuid": jobs[0].id})

@@ -13,6 +13,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/prune"
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/internal/wire"
 )
@@ -24,6 +25,14 @@ const (
 	marksSQL = `
 		select consumer, service, applied_at from {{schema}}.inbox, unnest(coalesce(services, '{""}')) as service
 		where message_id = $1::text order by applied_at, consumer, service`
+
+	// leaveSQL takes service $1 off the rows that it shares, if they are $2 microseconds old.
+	leaveSQL = `
+		update {{schema}}.inbox set services = array_remove(services, $1::text)
+		where ctid = any(array(
+			select ctid from {{schema}}.inbox
+			where applied_at < now() - $2::bigint * interval '1 microsecond' and $1::text = any(services) and cardinality(services) > 1
+			order by applied_at limit 5000 for update skip locked))`
 )
 
 // Together these stay well inside a btree entry.
@@ -108,12 +117,23 @@ func (in *Inbox) Marks(ctx context.Context, messageID string) ([]Mark, error) {
 }
 
 // Prune deletes, in batches, every consumer's marks that are older than age,
-// and returns how many it deleted. Any number of instances may prune at once.
+// and returns how many it deleted. With Config.Service set, it leaves those of
+// other services. Any number of instances may prune at once.
 func (in *Inbox) Prune(ctx context.Context, age time.Duration) (int64, error) {
 	if age <= 0 {
 		return 0, failure.Config("age", "%v would delete the marks of messages that are not yet acked", age)
 	}
-	deleted, err := prune.Rows(ctx, in.side, in.schema.SQL("{{schema}}.inbox"), "applied_at", "true", age)
+	service, own := storedID(in.config.Service), `true`
+	if service != "" {
+		own = `(services is null or services = array[` + queue.Literal(service) + `])`
+	}
+	deleted, err := prune.Rows(ctx, in.side, in.schema.SQL("{{schema}}.inbox"), "applied_at", own, age)
+	for before := int64(-1); service != "" && err == nil && deleted > before; {
+		before = deleted
+		b := sidepool.NewBatch()
+		b.Queue(in.schema.SQL(leaveSQL), service, age.Microseconds()).Exec(sidepool.Affected(&deleted))
+		err = in.side.Send(sidepool.WithPolicies(ctx), b)
+	}
 	if err != nil {
 		return deleted, fmt.Errorf("inboxmiddleware: prune: %w", err)
 	}

@@ -153,3 +153,13 @@ func TestAPluginThatCannotWorkStopsTheRouter(t *testing.T) {
 	router.AddPlugin(newFixture(t, inboxmiddleware.Config{}).Plugin(inboxmiddleware.WithSQL(nil)))
 	assert.ErrorIs(t, router.Run(t.Context()), pgmill.ErrConfig)
 }
+
+func TestAConsumerNamedAsTheHandlerAroundItDoesNotWaitForItself(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, inboxmiddleware.Config{})
+	p := f.plugged("pgx")
+	p.on("move", f.receiver(inboxmiddleware.On("move", writeMove)).Handle)
+	run(t, p.Router)
+	assert.ErrorIs(t, p.deliver("move", marshal(t, MovedV2{"a", 1})), pgmill.ErrConfig)
+	f.requireNothingApplied()
+}

@@ -112,3 +112,21 @@ func TestMarksAndGrantsFromBeforeThereWereServicesStillWork(t *testing.T) {
 	require.NoError(t, errors.Join(handle(newMessage("stored")), handle(f.leased("new", 4*time.Second))))
 	assert.Equal(t, []string{"new", "stored"}, f.marked())
 }
+
+func TestAServicePrunesOnlyItsOwnMarks(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t, inboxmiddleware.Config{})
+	const crm = `c'r\m`
+	require.NoError(t, errors.Join(f.as("mailer", "mailer's", "shared"), f.as(crm, "own", "shared"), f.as("", "anyone's")))
+	f.exec(`update pgmill.inbox set applied_at = now() - interval '1 day'`)
+	prune := func(service string) {
+		f.open(f.url, inboxmiddleware.Config{Service: service})
+		_, err := f.Prune(t.Context(), time.Hour)
+		require.NoError(t, err)
+	}
+
+	prune(crm)
+	assert.Equal(t, []string{"mailer's", "shared"}, f.marked())
+	prune("mailer")
+	assert.Empty(t, f.marked())
+}
