@@ -142,22 +142,25 @@ func (a *attempt) deliver(jobs []*job, retried bool) {
 }
 
 // search sends jobs and, if they fail together, their halves, down to the
-// messages that fail alone. It stops when the group's limit is spent.
-func (a *attempt) search(jobs []*job) {
+// messages that fail alone. It reports false if it stopped because the group's
+// limit was spent.
+func (a *attempt) search(jobs []*job) (finished bool) {
 	if jobs = a.open(jobs); len(jobs) == 0 || a.halted {
-		return
+		return true
 	}
 	if a.limits.spent(a.group) && (!a.isFew || time.Since(a.began) > horizon/2) {
-		return
+		return false
 	}
 	if a.oneByOne && len(jobs) > 1 || !a.try(jobs) {
-		a.searchHalves(jobs)
+		return a.searchHalves(jobs)
 	}
+	return true
 }
 
-func (a *attempt) searchHalves(jobs []*job) {
-	a.search(jobs[:len(jobs)/2])
-	a.search(jobs[len(jobs)/2:])
+// The limit can come back at any moment, and the second half would then overtake
+// what the first left untried.
+func (a *attempt) searchHalves(jobs []*job) (finished bool) {
+	return a.search(jobs[:len(jobs)/2]) && a.search(jobs[len(jobs)/2:])
 }
 
 // open returns the jobs that have no outcome and no failure ahead in their key.

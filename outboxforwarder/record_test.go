@@ -197,6 +197,19 @@ func TestAServiceThatMovesElsewhereStopsSharing(t *testing.T) {
 	assert.Equal(t, []string{"mailer", "none"}, own.ids())
 }
 
+func TestReplicasThatKnowABrokerByDifferentAddressesDeliverEachRowOnce(t *testing.T) {
+	o := newOutbox(t)
+	b, msgs := &broker{}, series(20, 2)
+	o.forwarder(serviceTo("crm", at{b, "node 2"}))
+	o.run(serviceTo("mailer", at{b, "node 1"}))
+	const slots = `select count(distinct slot) from pgmill.destinations`
+	o.run(serviceTo("mailer", at{b, "node 2"}))
+	assert.Equal(t, 2, o.count(slots), "the second replica left the first one's slot")
+	o.of("mailer").write(msgs...)
+	o.empties()
+	assert.Equal(t, byKey(msgs), byKey(b.messages()))
+}
+
 func TestRowsOfAServiceWithNoForwarderWaitAndAreShown(t *testing.T) {
 	o := newOutbox(t)
 	o.run(serviceTo("crm", &broker{}))

@@ -30,15 +30,19 @@ type Server struct {
 	Grace   time.Duration
 }
 
-const (
+var (
 	turnSQL = `select pg_advisory_xact_lock(hashtextextended('pgmill.destinations.' || $1::text, 0))`
 
 	// Two services may each have a "default", and both get the rows that have no
 	// service. If they send to one address they share a slot, so that such a row
 	// goes there once. Otherwise each needs its own, and the first gets the plain name.
+	// A service's replicas may know one broker by several addresses, and must share
+	// their leases. So it keeps a slot of its own for as long as any of them runs.
 	chooseSlotSQL = `with namesake as (select * from {{schema}}.destinations where name = $2::text)
 		select coalesce(
 			(select slot from namesake where service = $1::text and address = $3::text),
+			(select slot from namesake as own where service = $1::text and ` + Served("own") + `
+				and slot not in (select slot from namesake where service <> $1::text)),
 			(select min(slot) from namesake where address = nullif($3::text, '') and key_header = $4::text),
 			(select choice from unnest(array[(select slot from namesake where service = $1::text),
 					$2::text, $1::text || '/' || $2::text, $1::text || '/' || $2::text || '/' || gen_random_uuid()])
