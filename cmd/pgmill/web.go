@@ -122,7 +122,7 @@ func (g webGuard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "The console answers only to localhost and loopback addresses.", http.StatusForbidden)
 		return
 	}
-	if query := r.URL.Query(); g.accepts(query.Get("token")) {
+	if query, err := url.ParseQuery(r.URL.RawQuery); err == nil && g.accepts(query.Get("token")) {
 		http.SetCookie(w, &http.Cookie{Name: g.cookie, Value: g.token, Path: "/", HttpOnly: true, SameSite: http.SameSiteStrictMode})
 		// The pages must not repeat it in their links.
 		query.Del("token")
