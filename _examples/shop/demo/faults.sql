@@ -40,3 +40,12 @@ begin
 end $$;
 
 create trigger repeat after insert on pgmill.outbox for each row when (new.id % 25 = 0) execute function demo.repeat();
+
+-- A timeout runs only when the demo says so, however long a run takes.
+create function demo.postpone() returns trigger language plpgsql as $$
+begin
+    new.due_at := new.due_at + interval '1 year';
+    return new;
+end $$;
+
+create trigger postpone before insert on pgmill.intent_timers for each row execute function demo.postpone();
