@@ -115,7 +115,7 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 		_, err := w.List(t.Context(), f)
 		assert.ErrorIs(t, err, pgmill.ErrConfig, "%+v", f)
 	}
-	_, err := w.Apply(t.Context(), admin.Discard, in("daed"), nil)
+	_, err := w.Apply(t.Context(), admin.Discard, in("gone"), nil)
 	assert.ErrorIs(t, err, pgmill.ErrConfig)
 	_, err = w.Apply(t.Context(), "burn", admin.Filter{}, nil)
 	assert.ErrorIs(t, err, pgmill.ErrConfig)

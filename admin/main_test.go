@@ -72,7 +72,7 @@ func (w world) states(f admin.Filter) map[string]admin.State {
 // await waits until the messages that are not done are in these states.
 func (w world) await(want map[string]admin.State) {
 	w.T.Helper()
-	require.EventuallyWithT(w.T, func(c *assert.CollectT) { assert.Equal(c, want, w.states(admin.Filter{})) }, tt.Patience, 50*time.Millisecond)
+	require.EventuallyWithT(w.T, func(c *assert.CollectT) { assert.Equal(c, want, w.states(admin.Filter{})) }, tt.Patience, 200*time.Millisecond)
 }
 
 func (w world) one(id string) admin.Entry {

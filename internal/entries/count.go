@@ -144,7 +144,7 @@ func (c *counter) estimate(ctx context.Context, tx pgx.Tx, sc *scan) error {
 	scale, p := max(pages/samplePages, 1), sc.params()
 	if sc.unsure = sc.unsure || scale > 1 || sc.ahead != nil; sc.unsure {
 		for class, b := range c.buckets {
-			if class.Store == sc.store && class.Schema == sc.schema && (sc.table.place == "" || class.Place == sc.table.place) &&
+			if class.Store == sc.store && class.Schema == sc.schema && (sc.onlyPlace == "" || class.Place == sc.onlyPlace) &&
 				slices.Contains(sc.states, class.State) {
 				b.Estimated = true
 				c.buckets[class] = b

@@ -36,7 +36,7 @@ func (t *table) failed(ctx context.Context, err error) error {
 	if err = fmt.Errorf("%s: %w", t.title, err); isGeneral(ctx, err) {
 		return err
 	}
-	return partError{t.store, t.schema, t.place, err}
+	return partError{t.store, t.schema, t.onlyPlace, err}
 }
 
 // isGeneral reports whether an error is the call's or the database's, and not one table's.

@@ -98,7 +98,7 @@ func (f Filter) check() error {
 func (f Filter) mayMatch(t *table) bool {
 	differ := func(wanted, fixed string) bool { return wanted != "" && fixed != "" && wanted != fixed }
 	return slices.ContainsFunc(t.states, f.wants) && (f.Store == "" || f.Store == t.store) &&
-		(f.Schema == "" || f.Schema == t.schema) && !differ(f.Place, t.place) && !differ(f.Service, t.service) &&
+		(f.Schema == "" || f.Schema == t.schema) && !differ(f.Place, t.onlyPlace) && !differ(f.Service, t.onlyService) &&
 		(f.Refs == nil || len(t.tails(f.Refs)) > 0)
 }
 

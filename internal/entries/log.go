@@ -65,8 +65,8 @@ func (s *Set) addLog(ctx context.Context, in schema.Schema) error {
 			t.states, t.state, t.where = []State{Unrouted}, `'unrouted'`, in.SQL(unrouted)
 			t.actions = map[Verb]action{Discard: statement(`delete from ` + t.name + ` where "offset" = any($1::text[]::bigint[])`)}
 		} else {
-			t.prefix, t.place, t.service = t.prefix+part.Service+"/", part.Service, part.Service
-			t.states, t.state, t.columns.place, t.columns.service = []State{Ready}, `'ready'`, service+`::text`, service+`::text`
+			t.prefix, t.onlyPlace, t.onlyService = t.prefix+part.Service+"/", part.Service, part.Service
+			t.states, t.state, t.place, t.service = []State{Ready}, `'ready'`, service+`::text`, service+`::text`
 			t.where = in.SQL(`exists (select from {{schema}}.sql_positions as p where `+subscribed+`
 				and (t."offset" > p.position or t."offset" = any(p.pending)) and coalesce(t.service, p.service) = p.service and p.service = `) + service + `)`
 		}

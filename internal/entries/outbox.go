@@ -108,8 +108,8 @@ func (s *Set) pendingTable(in schema.Schema, recorded []Destination) *table {
 	t.join = `left join lateral (select unnest(` + wanted + `) union all
 		select key from jsonb_each(` + destinations.Progress("t") + `)
 		where t.progress is not null and key <> all(` + wanted + `) and (value ? 'parked' or ` + wanted + ` = '{}')) as d (slot) on true`
-	t.prefix, t.columns.place = in.String()+"/", `coalesce(d.slot, '')`
-	t.tail = `t.id || '/' || ` + t.columns.place
+	t.prefix, t.place = in.String()+"/", `coalesce(d.slot, '')`
+	t.tail = `t.id || '/' || ` + t.place
 	t.states = []State{Ready, Running, Retrying, Scheduled, Blocked, Parked, Done}
 	t.state = `case when ` + mine + ` ? 'done' then 'done' when ` + mine + ` ? 'parked' then 'parked'
 		when ` + moment("due") + ` > ` + now + ` then case when ` + mine + `->'claims' = ` + settled + ` then 'retrying' else 'running' end

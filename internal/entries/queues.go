@@ -114,7 +114,7 @@ func (s *Set) addPlainQueue(_ context.Context, in schema.Schema) error {
 	describe := func(name, label string) table {
 		t := queueTable(q, in.SQL(`{{schema}}.`+name), `t.topic`, choice(`t.service`, keyHeaders, keyHeader(s.scope.KeyHeader)))
 		t.title, t.schema, t.prefix = in.String()+"."+name, in.String(), in.String()+":"+label+"/"
-		t.columns.place, t.columns.service, t.payload = `t.service`, `t.service`, `t.message`
+		t.place, t.service, t.payload = `t.service`, `t.service`, `t.message`
 		return t
 	}
 
@@ -159,8 +159,8 @@ func (s *Set) addPGMQQueue(found PGMQQueue, key string) {
 	name, q := found.String(), found.Stored(found.Shape)
 	describe := func(tableName, what string) table {
 		t := queueTable(q, tableName, header(wire.Name), keyHeader(key))
-		t.title, t.prefix, t.place, t.service = "pgmq queue "+name+what, name+"/", name, found.Service
-		t.columns.place, t.columns.service = queue.Literal(name)+`::text`, queue.Literal(found.Service)+`::text`
+		t.title, t.prefix, t.onlyPlace, t.onlyService = "pgmq queue "+name+what, name+"/", name, found.Service
+		t.place, t.service = queue.Literal(name)+`::text`, queue.Literal(found.Service)+`::text`
 		t.payload = `convert_to(t.message::text, 'UTF8')`
 		return t
 	}

@@ -187,9 +187,9 @@ func (s *scan) findHolders(ctx context.Context, tx pgx.Tx) error {
 		}
 		err := a.step(ctx, tx, func() (string, error) {
 			var p params
-			query := `select ` + s.lane() + `, min(t.` + s.id.name + `)` + s.from(a.window(&p)) + ` and (` + s.holds + `) and ` + s.columns.key + ` <> ''`
+			query := `select ` + s.lane() + `, min(t.` + s.id.name + `)` + s.from(a.window(&p)) + ` and (` + s.holds + `) and ` + s.key + ` <> ''`
 			if s.filter.Key != "" {
-				query += ` and ` + s.columns.key + ` = ` + p.add(s.filter.Key, "text")
+				query += ` and ` + s.key + ` = ` + p.add(s.filter.Key, "text")
 			}
 			var lane string
 			var id int64

@@ -24,9 +24,9 @@ type table struct {
 	title  string
 	store  Store
 	schema string
-	// place and service are set if all its entries have the same.
-	place, service string
-	states         []State
+	// onlyPlace and onlyService are set if all its entries have the same.
+	onlyPlace, onlyService string
+	states                 []State
 	// prefix starts the refs of its entries, and columns.tail is the rest.
 	prefix string
 
@@ -106,7 +106,7 @@ const now = `(select clock_timestamp())`
 
 // lane is the SQL of what an entry's order is kept within.
 func (t *table) lane() string {
-	return `((` + t.columns.place + `) || '/' || nullif(` + t.columns.key + `, ''))`
+	return `((` + t.place + `) || '/' || nullif(` + t.key + `, ''))`
 }
 
 // entries returns a from item with the entries of some rows.
