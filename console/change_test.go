@@ -40,7 +40,7 @@ func TestRetryCoversAllThatMatchInOrderAndShowsProgress(t *testing.T) {
 	assert.Len(t, queued, 1100)
 	assert.IsIncreasing(t, queued)
 	assert.Equal(t, 2, s.count(admin.Dead))
-	assert.Regexp(t, `change" user=dana from=\S+ action=retry target=\S+q=gateway" changed=1100 skipped=0`, s.log.String())
+	assert.Regexp(t, `change" user=on-call from=\S+ action=retry target=\S+q=gateway" changed=1100 skipped=0`, s.log.String())
 }
 
 func TestDeletingNeedsItsQuestionAndTouchesOnlyWhatThatCounted(t *testing.T) {
@@ -81,11 +81,11 @@ func TestAgeIsMeasuredFromTheQuestion(t *testing.T) {
 func TestPauseRecordsAndLogsWhoDidIt(t *testing.T) {
 	s := newSite(t)
 	assert.Contains(t, s.post(s.target(s.get(""), "Pause")), "Paused queue “orders”")
-	assert.Contains(t, s.get(""), "By dana")
+	assert.Contains(t, s.get(""), "By on-call")
 	s.post(s.target(s.get(""), "Resume"))
 	assert.Contains(t, s.get(""), "Nothing needs you")
 	s.expect(http.StatusNotFound, "POST", "change?do=pause&kind=queue&name=nowhere")
-	assert.Regexp(t, `(?s)user=dana.*action=pause.*name=orders.*user=dana.*action=resume.*ERROR.*user=dana.*name=nowhere`, s.log.String())
+	assert.Regexp(t, `(?s)user=on-call.*action=pause.*name=orders.*user=on-call.*action=resume.*ERROR.*user=on-call.*name=nowhere`, s.log.String())
 }
 
 type (

@@ -83,10 +83,10 @@ func TestEveryAnswerHasTheStrictPolicy(t *testing.T) {
 
 func TestHiddenPayloadCannotBeSeenDownloadedOrSearched(t *testing.T) {
 	s := newSite(t)
-	s.sql(`select pgmq.send('orders', '{"card": "secret-4242"}'::jsonb, jsonb_build_object('name', topic, 'session.user', 'secret-ada'))
+	s.sql(`select pgmq.send('orders', '{"card": "secret-4242"}'::jsonb, jsonb_build_object('name', topic, 'session.user', 'secret-user'))
 		from unnest('{paid,shipped}'::text[]) as topic`)
 	require.Contains(t, s.get("messages?payload=secret-4242"), "2 messages")
-	s.config.HidePayload = func(u User, e admin.Entry) bool { return u.Name == "dana" && e.Topic == "paid" }
+	s.config.HidePayload = func(u User, e admin.Entry) bool { return u.Name == "on-call" && e.Topic == "paid" }
 
 	for _, page := range append(everyPage, "confirm?do=cancel") {
 		assert.NotContains(t, s.get(page), "secret")
@@ -94,7 +94,7 @@ func TestHiddenPayloadCannotBeSeenDownloadedOrSearched(t *testing.T) {
 	s.expect(http.StatusForbidden, "GET", "payload?ref=orders/1")
 	s.expect(http.StatusBadRequest, "GET", "messages?payload=secret")
 	s.expect(http.StatusBadRequest, "GET", "confirm?do=cancel&payload=secret")
-	assert.Regexp(t, `(?s)secret-4242.*secret-ada`, s.get("message?ref=orders/2"))
+	assert.Regexp(t, `(?s)secret-4242.*secret-user`, s.get("message?ref=orders/2"))
 }
 
 func TestDownloadIsExactAndIsNeverAPage(t *testing.T) {

@@ -22,7 +22,7 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// site is a console of a database with the pgmq queue "orders". Its user is dana.
+// site is a console of a database with the pgmq queue "orders". Its user is on-call.
 type site struct {
 	*Console
 	t      *testing.T
@@ -46,7 +46,7 @@ func (s *site) connect(pool *pgxpool.Pool) {
 	a, err := admin.New(s.t.Context(), pool, admin.Config{Budget: time.Minute})
 	require.NoError(s.t, err)
 	s.Console, err = New(a, Config{
-		Authorize: func(*http.Request) User { return User{Name: "dana", Access: s.access} },
+		Authorize: func(*http.Request) User { return User{Name: "on-call", Access: s.access} },
 		Logger:    slog.New(slog.NewTextHandler(&s.log, nil)),
 	})
 	require.NoError(s.t, err)

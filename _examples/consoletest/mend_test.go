@@ -104,7 +104,7 @@ func TestOperatorMendsABadDay(t *testing.T) {
 	step("pauses and resumes a queue", func(t *testing.T, b browser) {
 		b.open(home)
 		b.click(row("billing", "button"), "Pause")
-		b.sees("#problems", `Queue "billing" is paused`, "By dana")
+		b.sees("#problems", `Queue "billing" is paused`, "By on-call")
 		b.photograph("paused")
 		s.order(20001, 20002, "", "")
 		// Shipping has had them, so billing had its chance. The page shows them without a reload.

@@ -139,7 +139,7 @@ func (s *shop) start(name string, consumer transport.ConsumerConfig, register fu
 func (s *shop) order(first, last int, trouble, text string) {
 	require.NoError(s.t, pgmill.InTx(s.t.Context(), s.pool, func(ctx context.Context, _ pgx.Tx) error {
 		for n := first; n <= last; n++ {
-			e := OrderPlaced{fmt.Sprint("ord-", n), "Ada Okafor", 9007199254740993, []Line{{"rye-flour", 2}, {"millstone", 1}}, trouble, text}
+			e := OrderPlaced{fmt.Sprint("ord-", n), "customer-318", 9007199254740993, []Line{{"rye-flour", 2}, {"millstone", 1}}, trouble, text}
 			if err := s.billing.Publish(ctx, e, service.Key(e.OrderID)); err != nil {
 				return err
 			}
@@ -170,7 +170,7 @@ func (s *shop) await(n int, f admin.Filter, states ...admin.State) {
 func serve(t *testing.T, a *admin.Admin, access console.Access) string {
 	ui, err := console.New(a, console.Config{
 		Title: "Production", Logger: quiet,
-		Authorize: func(*http.Request) console.User { return console.User{Name: "dana", Access: access} },
+		Authorize: func(*http.Request) console.User { return console.User{Name: "on-call", Access: access} },
 	})
 	require.NoError(t, err)
 	mux := http.NewServeMux()
