@@ -17,6 +17,11 @@ const destination = "default"
 // NewForwarder returns the forwarder that moves the outbox into the transport,
 // and into any Config.Forwarder.Destinations beside it. The caller runs it.
 func (t *Transport) NewForwarder() (*outboxforwarder.Forwarder, error) {
+	if onPGMQ, ok := t.carrier.(*pgmqCarrier); ok {
+		if err := onPGMQ.checkUnrouted(t.side); err != nil {
+			return nil, err
+		}
+	}
 	config := t.config.forwarder()
 	config.Destinations = slices.Concat([]outboxforwarder.Destination{{Name: destination, Publisher: t.Publisher()}}, config.Destinations)
 	return outboxforwarder.NewForwarder(t.pool, config, t.logger)

@@ -16,6 +16,7 @@ import (
 	"github.com/pgmill/pgmill/internal/entries"
 	"github.com/pgmill/pgmill/internal/pgerr"
 	"github.com/pgmill/pgmill/internal/pgmq"
+	"github.com/pgmill/pgmill/internal/schema"
 	"github.com/pgmill/pgmill/internal/sidepool"
 	"github.com/pgmill/pgmill/pgmqpubsub"
 )
@@ -105,6 +106,19 @@ func (r *pgmqCarrier) check(ctx context.Context, db *sidepool.Pool, service stri
 		publication.Queues = []string{r.sending.Queue}
 	}
 	return publication.Note(ctx, db, create)
+}
+
+// checkUnrouted fails if the role cannot keep unrouted messages. The first event
+// that nobody handles would otherwise hold its key in the outbox.
+func (r *pgmqCarrier) checkUnrouted(db *sidepool.Pool) error {
+	p := r.sending
+	if !p.Topics || p.DisableStartupCheck || cmp.Or(p.Unrouted, pgmqpubsub.KeepUnrouted) != pgmqpubsub.KeepUnrouted {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), schema.StartTimeout)
+	defer cancel()
+	_, err := pgmq.Unrouted.Ensure(ctx, db, pgmq.Writing, !p.DisableQueueCreation)
+	return err
 }
 
 // serve binds the service's pgmq queue to its topics, and delivers from it.

@@ -51,3 +51,18 @@ func TestAConsumerIsToldAtStartWhichGrantsItLacks(t *testing.T) {
 		return service.Start(t.Context())
 	}), "pgmill.handlers")
 }
+
+// In the last release, pgmq-queue kept nothing as unrouted.
+func TestAForwarderIsToldAtStartThatItCannotKeepUnroutedMessages(t *testing.T) {
+	t.Parallel()
+	d := released(t)
+	d.grant("usage on schema pgmill", "select on pgmill.migrations", all+"pgmill.outbox, pgmill.outbox_sent")
+	d.migrateWithQueue()
+	require.Contains(t, d.mend(func(service *transport.Transport) error {
+		forwarder, err := service.NewForwarder()
+		if err != nil {
+			return err
+		}
+		return forwarder.Close()
+	}), "q_unrouted")
+}
