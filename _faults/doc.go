@@ -3,12 +3,11 @@
 // docs/faults.md describes the method.
 //
 // [Run] is the supervisor. It starts private servers, and starts its own program
-// again for every node: a producer, a forwarder, a consumer or an intent runner.
-// So a program that calls Run must first call [ServeIfNode].
+// again for every replica. So a program that calls Run must first call [ServeIfReplica].
 //
-// Each node reaches the servers through proxies of its own. It takes one-word
-// orders on standard input, reports on standard output, logs on standard error,
-// and shuts down when its input ends.
+// A replica runs one service for each transport, and reaches the servers through
+// proxies of its own. It takes orders on standard input, reports on standard
+// output, logs on standard error, and shuts down when its input ends.
 //
-// Faults run side by side, but each holds the lock of its victim.
+// Faults run side by side, but each holds the locks that its kind names.
 package faults

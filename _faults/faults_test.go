@@ -3,6 +3,7 @@ package faults
 import (
 	"io"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -11,107 +12,93 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	ServeIfNode()
+	ServeIfReplica()
 	testenv.Main(m)
 }
 
-type testLog struct{ t *testing.T }
-
-func (l testLog) Write(line []byte) (int, error) {
-	l.t.Logf("%s", line)
-	return len(line), nil
-}
-
-func makeRun(t *testing.T, config Config) *Report {
+// shortRun deals a deck once, over few messages.
+func shortRun(t *testing.T, config Config) *Report {
 	t.Helper()
-	config.Seed, config.Progress, config.Logs = 1, testLog{t}, io.Discard
+	config.Seed, config.Rounds, config.Faults, config.Progress, config.Logs = 1, 1, len(config.deck), t.Output(), io.Discard
+	config.Messages, config.Rate = 300, 80
 	report, err := Run(t.Context(), config)
 	require.NoError(t, err)
 	t.Log(report)
+	require.NoError(t, report.failure)
 	return report
 }
 
-func TestPromisesHoldUnderEveryKindOfFault(t *testing.T) {
+func TestPromisesHoldUnderFaults(t *testing.T) {
 	t.Parallel()
-	report := makeRun(t, Config{Messages: 3000, Faults: len(kinds), Rounds: 2, Mix: map[Road]int{PGMQ: 5, AMQP: 3, Intents: 1}})
+	report := shortRun(t, Config{deck: kinds})
 
 	require.NoError(t, report.Err())
-	assert.Len(t, report.faults, len(kinds))
-	assert.Len(t, report.messages, len(roads))
-	assert.Regexp(t, `\nfaults=9 messages=\d{4,} lost=0 duplicated=0 reordered=0$`, report.String())
+	assert.Regexp(t, `\nfaults=20 messages=\d{3,} lost=0 duplicated=0 reordered=0$`, report.String())
 }
 
-// breakRun makes rounds of one fault each until the checker objects, which
-// seldom takes more than one or two.
-func breakRun(t *testing.T, road Road, config Config) *Report {
-	t.Helper()
-	config.Rounds, config.Faults, config.Messages, config.Mix = 30, 30, 30*400, map[Road]int{road: 1}
-	report := makeRun(t, config)
-	require.NoError(t, report.failure)
-	require.ErrorContains(t, report.Err(), "broken promises")
-	return report
-}
-
-// slowEffects makes it likely that a consumer has messages in hand when a fault strikes.
-const slowEffects = `
-	create function dawdle() returns trigger language plpgsql as $$ begin perform pg_sleep(0.03); return null; end $$;
-	create trigger dawdle after insert on effects execute function dawdle();`
-
-func TestCheckerCatchesBrokenFencingOfMessages(t *testing.T) {
-	t.Parallel()
-	// Every claim gets the same number, so a stale worker's statements still match.
-	report := breakRun(t, PGMQ, Config{deck: []kind{silence}, target: consumer, sabotage: slowEffects + `
-		create function same_claim() returns trigger language plpgsql as
-			$$ begin new.read_ct := 1; return new; end $$;
-		create trigger z_same_claim before update on pgmq.q_ledger for each row execute function same_claim()`})
-
-	assert.Positive(t, report.stale)
-	assert.Zero(t, report.duplicated, "the inbox hides it from the effects")
-}
-
-func TestCheckerCatchesBrokenFencingOfIntents(t *testing.T) {
-	t.Parallel()
-	report := breakRun(t, Intents, Config{deck: []kind{pause}, target: runner, sabotage: `
-		create or replace function road_intents.complete_intent(intent text, stamp timestamptz) returns void
-			language sql as $$ delete from road_intents.intents where id = intent $$`})
-
-	assert.Positive(t, report.duplicated)
-}
-
-func TestCheckerCatchesABrokenInboxMark(t *testing.T) {
-	t.Parallel()
-	report := breakRun(t, PGMQ, Config{deck: []kind{cutCommit}, target: consumer, sabotage: `
-		alter table road_pgmq.inbox drop constraint inbox_pkey`})
-
-	assert.Positive(t, report.duplicated)
-}
-
-func TestCheckerCatchesBrokenOrder(t *testing.T) {
-	t.Parallel()
-	report := breakRun(t, PGMQ, Config{deck: []kind{terminate}, target: consumer, unordered: true})
-
-	assert.Positive(t, report.reordered)
-	assert.Zero(t, report.lost+report.duplicated)
-}
-
-func TestCheckerCatchesLostInventedAndSetAsideMessages(t *testing.T) {
-	t.Parallel()
-	// On their way into the queue, some messages get another id and some become unreadable.
-	report := breakRun(t, PGMQ, Config{deck: []kind{terminate}, target: forwarder, sabotage: `
-		create function tamper() returns trigger language plpgsql as $$
-		begin
-			case new.msg_id % 100
-			when 1 then new.headers := new.headers || jsonb_build_object('messageId', gen_random_uuid());
-			when 2 then new.message := '"no entry"';
-			when 3 then insert into pgmq.q_ledger (vt, message, headers) select new.vt, new.message, new.headers from generate_series(1, 2);
-			else null;
-			end case;
+// Each part of this breaks one promise from outside the product.
+const breakPromises = `
+	create function tamper() returns trigger language plpgsql as $$
+	begin
+		-- One key for all, so that one message holds up the rest.
+		new.headers := new.headers || '{"aggregateId": "all"}';
+		if pg_trigger_depth() > 1 or new.headers->>'messageId' like 'planted%' then
 			return new;
-		end $$;
-		create trigger tamper before insert on pgmq.q_ledger for each row execute function tamper()`})
+		end if;
+		case new.msg_id % 20
+		when 1 then new.message := new.message || '{"at": "2001-01-01T00:00:00Z"}';
+		when 2 then new.message := '"unreadable"';
+		when 3 then insert into pgmq.q_queue (vt, message, headers) select new.vt, new.message, new.headers from generate_series(1, 2);
+		when 4 then new.vt := now() + interval '2 s';
+		else null;
+		end case;
+		return new;
+	end $$;
+	create trigger tamper before insert on pgmq.q_queue for each row execute function tamper();
+	alter table pgmill.inbox drop constraint inbox_pkey;
+
+	-- Some timers are due at once, and the others can be neither moved nor cancelled.
+	create function hurry() returns trigger language plpgsql as $$
+	begin
+		new.due_at := now() + case when new.seq % 3 = 0 then interval '0' else interval '2 s' end;
+		return new;
+	end $$;
+	create trigger hurry before insert on pgmill.intent_timers for each row execute function hurry();
+	create or replace function pgmill.withdraw_intents(ids text[], own text, for_good boolean, out started text, out existed boolean)
+		language sql as $$ select null, false $$;
+
+	-- A schedule does not move on after an occurrence's first run.
+	create function stay() returns trigger language plpgsql as $$ begin new.next_at := old.next_at; return new; end $$;
+	create trigger stay before update on pgmill.intent_schedules for each row
+		when (new.last_at is distinct from old.last_at) execute function stay();
+
+	-- One process claims a row, and another acks it.
+	insert into pgmill.queue (service, topic, headers, message) values ('other', 'other', '{}', '');
+	set local application_name = 'holder';
+	update pgmill.queue set read_ct = 1;
+	set local application_name = 'stale';
+	delete from pgmill.queue`
+
+func TestEveryCheckFailsWhenItsPromiseIsBroken(t *testing.T) {
+	t.Parallel()
+	report := shortRun(t, Config{services: []serviceName{onQueue}, deck: []*kind{poison}, sabotage: breakPromises, verdict: 4 * time.Second})
+
+	assert.ErrorContains(t, report.Err(), "broken promises")
+	for name, count := range map[string]int{
+		"lost": report.lost, "phantom": report.phantom, "duplicated": report.duplicated, "reordered": report.reordered,
+		"early": report.early, "uncancelled": report.uncancelled, "repeated": report.repeated, "stalled": report.stalled,
+		"stale": report.stale, "requeued": report.requeued, "set-aside": report.setAside,
+	} {
+		assert.Positive(t, count, name)
+	}
+}
+
+func TestMessagesThatPassByANewHandlerAreLost(t *testing.T) {
+	t.Parallel()
+	report := shortRun(t, Config{services: []serviceName{onLocal}, deck: []*kind{rollback}, verdict: 2 * time.Second, sabotage: `
+		create function pass_by() returns trigger language plpgsql as
+			$$ begin new.headers := new.headers || '{"pgmill-only": "journal"}'; return new; end $$;
+		create trigger pass_by before insert on pgmill.queue for each row when (new.topic = 'local.note') execute function pass_by()`})
 
 	assert.Positive(t, report.lost)
-	assert.Positive(t, report.phantom)
-	assert.Positive(t, report.setAside)
-	assert.Positive(t, report.requeued)
 }

@@ -2,132 +2,173 @@ package faults
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
+	"fmt"
 	"math/rand/v2"
-	"slices"
 	"strconv"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/google/uuid"
+	"github.com/ThreeDotsLabs/watermill"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgmill/pgmill"
 	"github.com/pgmill/pgmill/intentstore"
 	"github.com/pgmill/pgmill/internal/retry"
-	"github.com/pgmill/pgmill/outboxforwarder"
+	"github.com/pgmill/pgmill/service"
 )
 
 const (
-	keysPerRoad = 256
-	// A transaction writes up to this many messages, for each of up to this many keys.
-	maxPerKey, maxKeys = 4, 16
-	writersPerProducer = 2
-
-	// One in so many transactions is rolled back, and one in so many messages fails once.
-	rollBackEvery = 20
-	failEvery     = 500
+	writersPerReplica = 2
+	// One in so many transactions is rolled back, and one in so many has a message that fails once.
+	rollBackEvery, failEvery = 20, 10
+	// timerSpan bounds both a timer's delay and the wait before it is changed, so that the two race.
+	timerSpan = 400 * time.Millisecond
 )
 
-// entry is a message's payload.
-type entry struct {
-	Key       int32 `json:"key"`
-	Version   int32 `json:"version"`
-	FailsOnce bool  `json:"failsOnce"`
+var errRollBack = errors.New("rolled back on purpose")
+
+// repeat calls step until ctx ends, and rests for as long as it says. Nothing is
+// written again after an error: the table says whether it committed.
+func repeat(ctx context.Context, step func(context.Context) (rest time.Duration, err error)) error {
+	outage := retry.Outage{Logger: watermill.NewSlogLogger(nil), What: "produce"}
+	for ctx.Err() == nil {
+		began := time.Now()
+		if rest, err := step(ctx); err == nil || errors.Is(err, errRollBack) || errors.Is(err, intentstore.ErrStarted) {
+			outage.Over()
+			retry.Sleep(ctx, rest-time.Since(began))
+		} else {
+			outage.Wait(ctx, err)
+		}
+	}
+	return nil
 }
 
-var (
-	errNoRoom   = errors.New("the gate is closed, or the consumers are too far behind")
-	errRollBack = errors.New("rolled back on purpose")
-)
+// written is a row of produced, with the place of its key.
+type written struct {
+	payload
+	Service serviceName
+	Stream  stream
+	Due     *time.Time
+}
 
-func (a *app) produce(ctx context.Context) error {
-	publishers := map[Road]message.Publisher{}
-	var weighted []Road
-	for road, weight := range a.Mix {
-		var err error
-		if road == Intents {
-			publishers[road], err = intentstore.NewRunner(a.pool, intentConfig, a.logger)
-		} else {
-			publishers[road], err = outboxforwarder.NewPublisher(a.pool, outboxforwarder.PublisherConfig{Schema: road.schema()}, a.logger)
-		}
+const writtenColumns = `key, p.version, at, coalesce(p.trouble, ''), service, stream, due`
+
+// inTx is a business transaction. It runs a query that returns writtenColumns, and passes the rows to send.
+func (a *app) inTx(ctx context.Context, send func(context.Context, []written) error, query string, args ...any) (all []written, err error) {
+	err = pgmill.InTx(ctx, a.pool, func(ctx context.Context, tx pgx.Tx) error {
+		// The application bounds the locks of its own transactions. pgmill's get no such help.
+		_, err := tx.Exec(ctx, `select set_config('idle_in_transaction_session_timeout', $1, true)`, strconv.FormatInt(2*a.Lease.Milliseconds(), 10))
 		if err != nil {
 			return err
 		}
-		weighted = append(weighted, slices.Repeat([]Road{road}, weight)...)
-	}
-	outage := retry.Outage{Logger: a.logger, What: "produce"}
-	for range writersPerProducer {
-		a.tasks.Go(func() error {
-			for ctx.Err() == nil {
-				road := weighted[rand.IntN(len(weighted))]
-				// Nothing is repeated after an error: the table says whether it committed.
-				switch err := pgmill.InTx(ctx, a.pool, func(ctx context.Context, tx pgx.Tx) error {
-					return write(ctx, tx, road, publishers[road])
-				}); {
-				case err == nil, errors.Is(err, errRollBack):
-					outage.Over()
-				case errors.Is(err, errNoRoom):
-					retry.Sleep(ctx, 25*time.Millisecond)
-				default:
-					outage.Wait(ctx, err)
-				}
-			}
-			return nil
-		})
-	}
-	return nil
+		rows, _ := tx.Query(ctx, query, args...)
+		if all, err = pgx.CollectRows(rows, pgx.RowToStructByPos[written]); err != nil || len(all) == 0 {
+			return err
+		}
+		if err := send(ctx, all); err != nil || rand.IntN(rollBackEvery) > 0 {
+			return err
+		}
+		return errRollBack
+	})
+	return all, err
 }
 
-// As with an aggregate, the lock on a key's row makes its versions commit in
-// order. Transactions on other keys commit in any order.
-const advanceKeysSQL = `
-	update keys set version = version + $4
-	where road = $1 and (select room from gate_state) and key in (
-		select key from keys where road = $1 and key >= $2 and key < $3 for update skip locked)
-	returning key, version`
-
-const recordProducedSQL = `
-	insert into produced (road, id, key, version) select $1, * from unnest($2::uuid[], $3::int[], $4::int[])`
-
-// write is one business transaction.
-func write(ctx context.Context, tx pgx.Tx, road Road, publisher message.Publisher) error {
-	first, each := rand.IntN(keysPerRoad), 1+rand.Int32N(maxPerKey)
-	var (
-		key, last      int32
-		ids            []string
-		keys, versions []int32
-		messages       []*message.Message
+// This advances the keys that have waited longest. As with an aggregate, the lock
+// on a key's row makes its versions commit in order.
+const advanceSQL = `
+	with first as (
+		select (k).service, (k).stream, (k).width from (
+			select k from keys k where stream <> 'timers' and (select open from gate) order by written offset 0 for update skip locked
+		) as waiting where has_room(k) limit 1
+	), taken as (
+		select key, version as was from keys k join first using (service, stream) where has_room(k)
+		order by written limit (select width from first) for update of k skip locked
+	), advanced as (
+		update keys set version = version + 1 + floor(random() * burst), written = now() from taken where keys.key = taken.key
+		returning keys.*, was
+	), p as (
+		insert into produced (key, version, at, trouble)
+		select key, v, now(), case when v = trouble_at then trouble end from advanced, generate_series(was + 1, version) as v
+		returning *
 	)
-	rows, _ := tx.Query(ctx, advanceKeysSQL, road, first, first+1+rand.IntN(maxKeys), each)
-	_, err := pgx.ForEachRow(rows, []any{&key, &last}, func() error {
-		for version := last - each + 1; version <= last; version++ {
-			payload, err := json.Marshal(entry{Key: key, Version: version, FailsOnce: rand.IntN(failEvery) == 0})
-			if err != nil {
+	select ` + writtenColumns + ` from p join advanced using (key) order by p.version, key`
+
+// write publishes events or sends commands, at its share of the run's rate.
+func (a *app) write(ctx context.Context) (rest time.Duration, err error) {
+	all, err := a.inTx(ctx, func(ctx context.Context, all []written) error {
+		if w := &all[rand.IntN(len(all))]; w.Trouble == "" && rand.IntN(failEvery) == 0 {
+			w.Trouble = failsOnce
+		}
+		for _, w := range all {
+			if err := w.send(ctx, a.services[w.Service]); err != nil {
 				return err
 			}
-			msg := message.NewMessageWithContext(ctx, uuid.Must(uuid.NewV7()).String(), payload)
-			msg.Metadata.Set("aggregateId", strconv.Itoa(int(key)))
-			msg.Metadata.Set("contentType", "application/json")
-			messages, ids, keys, versions = append(messages, msg), append(ids, msg.UUID), append(keys, key), append(versions, version)
 		}
 		return nil
-	})
-	if err != nil {
+	}, advanceSQL)
+	if len(all) == 0 {
+		return 2 * pollEvery, err
+	}
+	return time.Second * time.Duration(len(all)*replicas*writersPerReplica) / time.Duration(a.Rate), err
+}
+
+func plantedID(key, version int) string { return fmt.Sprintf("planted(%d,%d)", key, version) }
+
+func (w written) send(ctx context.Context, svc *service.Service) error {
+	options := []service.SendOption{service.Key(strconv.Itoa(w.Key))}
+	if w.Trouble.planted() {
+		options = append(options, service.ID(plantedID(w.Key, w.Version)))
+	}
+	switch {
+	case w.Stream == commands:
+		return svc.Send(ctx, command(w.payload), options...)
+	case w.Stream == mixed && w.Version%2 == 1:
+		return svc.Publish(ctx, note(w.payload), options...)
+	}
+	return svc.Publish(ctx, entry(w.payload), options...)
+}
+
+const (
+	// This adds $2 timers to the service $1, or else to the one that has waited longest, due within $3 microseconds.
+	addTimersSQL = `
+		with advanced as (
+			update keys set version = version + $2, written = now() where (select open from gate) and key = (
+				select key from keys where stream = 'timers' and $1 in (service, '') order by written limit 1)
+			returning *
+		), p as (
+			insert into produced (key, version, at, due)
+			select key, v, now(), now() + random() * $3 * interval '1 microsecond' from advanced, generate_series(version - $2 + 1, version) as v
+			returning *
+		)
+		select ` + writtenColumns + ` from p join advanced using (key)`
+
+	// This follows the move or the cancel. A timer that has not run by then never may.
+	withdrawSQL = `update produced p set withdrawn = true where due is not null and key = $1 and version = any($2::int[]) and at = $3
+		and not exists (select from effects e where (e.key, e.handler, e.version, e.at) = (p.key, 'main', p.version, p.at))`
+)
+
+// setTimers sets three timers. A moment later it moves the first and cancels the second.
+func (a *app) setTimers(ctx context.Context) (rest time.Duration, err error) {
+	id := func(w written) string { return fmt.Sprint(w.Key, ":", w.Version, ":", w.At.UnixMicro()) }
+	set := func(ctx context.Context, w written, id string) error {
+		return a.services[w.Service].Send(ctx, command(w.payload), service.At(*w.Due), service.ID(id))
+	}
+	old, err := a.inTx(ctx, func(ctx context.Context, all []written) (err error) {
+		for _, w := range all {
+			err = errors.Join(err, set(ctx, w, id(w)))
+		}
 		return err
+	}, addTimersSQL, "", 3, timerSpan.Microseconds())
+	if err != nil || len(old) == 0 || !retry.Sleep(ctx, rand.N(timerSpan)) {
+		return timerSpan, err
 	}
-	if len(messages) == 0 {
-		return errNoRoom
-	}
-	if err := publisher.Publish(topic, messages...); err != nil {
+	moved, cancelled := old[0], old[1]
+	_, err = a.inTx(ctx, func(ctx context.Context, all []written) error {
+		if err := errors.Join(set(ctx, all[0], id(moved)), a.services[moved.Service].Cancel(ctx, id(cancelled))); err != nil {
+			return err
+		}
+		_, err := pgmill.Tx(ctx).Exec(ctx, withdrawSQL, moved.Key, []int{moved.Version, cancelled.Version}, moved.At)
 		return err
-	}
-	if _, err := tx.Exec(ctx, recordProducedSQL, road, ids, keys, versions); err != nil {
-		return err
-	}
-	if rand.IntN(rollBackEvery) == 0 {
-		return errRollBack
-	}
-	return nil
+	}, addTimersSQL, string(moved.Service), 1, timerSpan.Microseconds())
+	return timerSpan + time.Minute/time.Duration(a.Rate), err
 }

@@ -12,25 +12,29 @@ import (
 // Report is what a run did and found.
 type Report struct {
 	findings
-	seed         uint64
-	took         time.Duration
-	faults       map[kind]int
-	messages     map[Road]int
+	seed     uint64
+	took     time.Duration
+	faults   map[*kind]int
+	messages int
+	// forfeited counts messages that a broker had handed to a primary which was then lost with them.
+	forfeited int
+	// slowest is the longest that work outside each kind of fault took to move.
+	slowest      map[*kind]time.Duration
 	slowestDrain time.Duration
 	outages      []outage
 	gauges       []gauge
-	// failure is why the run did not get to its end: work stalled, or a node died.
+	// failure is why the run did not get to its end: work stalled, or a replica died.
 	failure error
 }
 
-// An outage is a time without a server, and the most noise that any one node made in it.
+// An outage is a time without a server, and the most noise that any one replica made in it.
 type outage struct {
-	kind   kind
+	kind   *kind
 	length time.Duration
 	noise
 }
 
-// A node may report each piece of work that an outage interrupts. After that it must calm down.
+// A replica may report each piece of work that an outage interrupts. After that it must calm down.
 const (
 	burstLines, linesPerSecond = 500, 20
 	burstDials, dialsPerSecond = 500, 50
@@ -45,7 +49,7 @@ func (o outage) check() error {
 }
 
 func (o outage) String() string {
-	return fmt.Sprintf("%s of %.1f s: at most %d log lines and %d dials of Postgres from one node", o.kind, o.length.Seconds(), o.lines, o.dials)
+	return fmt.Sprintf("%s of %.1f s: at most %d log lines and %d dials of Postgres from one replica", o.kind, o.length.Seconds(), o.lines, o.dials)
 }
 
 // A gauge is measured after each round, and should stay flat.
@@ -91,11 +95,12 @@ func (r *Report) String() string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "seed %d, %s\n\n", r.seed, r.took.Round(time.Second))
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	for _, road := range roads {
-		fmt.Fprintf(table, "messages by %s\t%d\n", road, r.messages[road])
-	}
 	for _, k := range kinds {
-		fmt.Fprintf(table, "%s\t%d\n", k, r.faults[k])
+		fmt.Fprintf(table, "%s\t%d", k, r.faults[k])
+		if took, checked := r.slowest[k]; checked {
+			fmt.Fprintf(table, "\tall other keys moved within %.1f s", took.Seconds())
+		}
+		fmt.Fprintln(table)
 	}
 	fmt.Fprintln(table, "\nAfter each round:")
 	for _, g := range r.gauges {
@@ -111,20 +116,19 @@ func (r *Report) String() string {
 		fmt.Fprintln(&text, o)
 	}
 	fmt.Fprintf(&text, "\nA round's backlog cleared within %.1f s.\n", r.slowestDrain.Seconds())
+	fmt.Fprintf(&text, "Lagging promotions took %d messages that had left the broker.\n", r.forfeited)
 	if err := r.Err(); err != nil {
 		fmt.Fprintf(&text, "FAILED: %v\n", err)
 	}
-	fmt.Fprintf(&text, "phantom=%d stale=%d requeued=%d set-aside=%d\n%s", r.phantom, r.stale, r.requeued, r.setAside, r.lastLine())
+	fmt.Fprintf(&text, "phantom=%d early=%d uncancelled=%d repeated=%d stalled=%d stale=%d requeued=%d set-aside=%d\n%s",
+		r.phantom, r.early, r.uncancelled, r.repeated, r.stalled, r.stale, r.requeued, r.setAside, r.lastLine())
 	return text.String()
 }
 
 func (r *Report) lastLine() string {
-	return fmt.Sprintf("faults=%d messages=%d lost=%d duplicated=%d reordered=%d", sum(r.faults), sum(r.messages), r.lost, r.duplicated, r.reordered)
-}
-
-func sum[K comparable](counts map[K]int) (total int) {
-	for _, n := range counts {
-		total += n
+	faults := 0
+	for _, n := range r.faults {
+		faults += n
 	}
-	return total
+	return fmt.Sprintf("faults=%d messages=%d lost=%d duplicated=%d reordered=%d", faults, r.messages, r.lost, r.duplicated, r.reordered)
 }

@@ -31,13 +31,13 @@ func TestAFloodOfLinesOrDialsFailsARun(t *testing.T) {
 
 func TestTheSeedFixesTheSchedule(t *testing.T) {
 	t.Parallel()
-	config := Config{Seed: 7, Faults: 200, Rounds: 10, LongFault: time.Minute, Mix: map[Road]int{PGMQ: 1, AMQP: 1, Intents: 1}}
+	config := Config{Seed: 7, Faults: 320, Rounds: 8, Lease: time.Second, LongFault: time.Minute, services: allServices, deck: fullDeck}
 	first := schedule(config)
 	assert.Equal(t, first, schedule(config))
 	config.Seed++
 	assert.NotEqual(t, first, schedule(config))
 
 	all := slices.Concat(first...)
-	assert.Len(t, all, 200)
+	assert.Len(t, all, 320)
 	assert.Len(t, slices.DeleteFunc(all, func(f fault) bool { return f.length != time.Minute }), 4)
 }

@@ -10,22 +10,23 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/pgmill/pgmill/internal/retry"
+	"github.com/pgmill/pgmill/admin"
 	"github.com/pgmill/pgmill/internal/testenv"
 )
 
-// maxLead is how many messages the producers may be ahead of the handlers.
-const maxLead = 10_000
-
 type run struct {
 	Config
-	began       time.Time
-	postgres    *testenv.Postgres
-	broker      *testenv.RabbitMQ
-	url         string
-	pool        *pgxpool.Pool
-	nodes       map[nodeID]*node
-	serverLocks map[kind]*sync.Mutex
+	postgres *testenv.Postgres // A promotion replaces it, under postgresLock.
+	pooler   *testenv.PgBouncer
+	broker   *testenv.RabbitMQ
+	url      string
+	pool     *pgxpool.Pool
+	admin    *admin.Admin
+	replicas []*replica
+	// removed holds the handlers that a deploy has taken away, under keysLock.
+	removed map[string]bool
+
+	keysLock, postgresLock, brokerLock sync.Mutex
 
 	mu     sync.Mutex // Guards report while faults are running.
 	report Report
@@ -34,15 +35,17 @@ type run struct {
 // Run makes a run, which ends early after a round that broke a promise. The
 // error says that it could not be made or checked; the verdict is [Report.Err].
 func Run(ctx context.Context, config Config) (_ *Report, err error) {
-	if err := config.check(); err != nil {
+	if config, err = config.withDefaults(); err != nil {
 		return nil, err
 	}
 	r := &run{
-		Config: config, began: time.Now(), nodes: map[nodeID]*node{},
-		serverLocks: map[kind]*sync.Mutex{crash: {}, restart: {}, snapshot: {}},
-		report:      Report{seed: config.Seed, faults: map[kind]int{}},
+		Config: config, removed: map[string]bool{},
+		report: Report{seed: config.Seed, faults: map[*kind]int{}, slowest: map[*kind]time.Duration{}},
 	}
-	defer func() { err = errors.Join(err, r.tearDown()) }()
+	defer func(began time.Time) {
+		r.report.took = time.Since(began)
+		err = errors.Join(err, r.tearDown())
+	}(time.Now())
 	work, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
 	if err := r.setUp(work, abort); err != nil {
@@ -50,34 +53,27 @@ func Run(ctx context.Context, config Config) (_ *Report, err error) {
 	}
 
 	for i, faults := range schedule(config) {
-		r.report.failure = r.round(work, faults)
-		if err := r.audit(ctx); err != nil {
-			return nil, errors.Join(r.report.failure, err)
+		if r.report.failure = r.round(work, faults); r.report.failure != nil {
+			// A fault that was cut short may have left Postgres down.
+			return &r.report, errors.Join(r.postgres.Start(ctx), r.audit(ctx))
 		}
 		r.say("round %d of %d: %s", i+1, r.Rounds, r.report.lastLine())
-		if r.report.failure != nil || r.report.findings != (findings{}) {
-			r.report.took = time.Since(r.began)
+		if r.report.findings != (findings{}) {
 			return &r.report, nil
 		}
 	}
 	// A late copy may still have been on its way at the last audit.
-	r.report.failure = r.eachNode((*node).stop)
-	err = r.audit(ctx)
-	r.report.took = time.Since(r.began)
-	return &r.report, err
+	r.report.failure = r.eachReplica((*replica).stop)
+	return &r.report, r.audit(ctx)
 }
 
-// round injects faults into a share of the messages. Then it leaves the nodes
+// round injects faults into a share of the messages. Then it leaves the replicas
 // alone, so that no later fault can free one that is stuck, until all is done.
 func (r *run) round(ctx context.Context, faults []fault) error {
-	share := (r.Messages + r.Rounds - 1) / r.Rounds
-	var start int
-	err := r.pool.QueryRow(ctx, `update gate set open = true, lead = committed - handled + $1 from tally returning committed`,
-		min(maxLead, 1+share/4)).Scan(&start)
-	if err != nil {
+	start, share := r.report.messages, (r.Messages+r.Rounds-1)/r.Rounds
+	if err := r.exec(ctx, `update gate set open = true`); err != nil {
 		return err
 	}
-
 	running, busy := errgroup.WithContext(ctx)
 	running.Go(func() error {
 		for _, f := range faults {
@@ -86,66 +82,83 @@ func (r *run) round(ctx context.Context, faults []fault) error {
 			}
 			running.Go(func() error { return r.strike(busy, f) })
 		}
-		return r.awaitCommitted(busy, start+share)
+		return nil
 	})
-	if err := running.Wait(); err != nil {
-		return err
-	}
+	return inTurn(
+		running.Wait,
+		func() error { return r.awaitCommitted(ctx, start+share) },
+		// The lock waits for the transactions that found the gate open.
+		func() error { return r.exec(ctx, `do $$ begin lock table keys; update gate set open = false; end $$`) },
+		func() error { return r.settle(ctx) },
+		func() error { return r.measure(ctx) },
+	)
+}
 
-	// The lock waits for the transactions that found the gate open.
-	err = await(ctx, "the gate to close", func(ctx context.Context) (bool, error) {
-		_, err := r.pool.Exec(ctx, `do $$ begin lock table keys; update gate set open = false; end $$`)
-		return true, err
+// settle waits for the backlog to clear, and audits the run.
+func (r *run) settle(ctx context.Context) error {
+	calm := time.Now()
+	err := awaitNumber(ctx, "the backlog to clear", 0, func(ctx context.Context) (int64, error) {
+		n, err := r.backlog(ctx)
+		return -n, err
 	})
 	if err != nil {
 		return err
 	}
-	calm := time.Now()
-	if err := r.awaitDrained(ctx); err != nil {
+	r.report.slowestDrain = max(r.report.slowestDrain, time.Since(calm))
+	err = r.awaitSQL(ctx, "every schedule to run", `select count(distinct service) = $1 from ticks where occurrence > $2`, len(r.services), calm.Add(-tickEvery))
+	if err != nil {
 		return err
 	}
-	r.report.slowestDrain = max(r.report.slowestDrain, time.Since(calm))
-	return r.measure(ctx)
+	// What seems lost may still be in the broker.
+	var unchecked error
+	err = await(ctx, r.verdict, "the last effects", func(context.Context) (bool, error) {
+		unchecked = r.audit(ctx)
+		return r.report.lost == 0, unchecked
+	})
+	if errors.Is(err, errGaveUp) {
+		return unchecked
+	}
+	return err
 }
 
+// strike injects a fault once it has its locks, which all take in the same order.
 func (r *run) strike(ctx context.Context, f fault) error {
-	if err := r.inject(ctx, f); err != nil {
+	hold := func(needed bool, lock *sync.Mutex) (release func()) {
+		if !needed {
+			return func() {}
+		}
+		lock.Lock()
+		return lock.Unlock
+	}
+	holds := f.kind.holds
+	defer hold(holds&onKeys != 0, &r.keysLock)()
+	defer hold(holds&onPostgres != 0, &r.postgresLock)()
+	defer hold(holds&onBroker != 0, &r.brokerLock)()
+	for i, replica := range r.replicas {
+		defer hold(holds&onReplicas != 0 || holds&onVictim != 0 && i == f.victim, &replica.faulty)()
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	r.say("%s", f)
+	if err := f.kind.inject(r, ctx, f); err != nil {
 		return fmt.Errorf("%s: %w", f, err)
 	}
+	r.note(func(report *Report) { report.faults[f.kind]++ })
+	return nil
+}
+
+func (r *run) awaitCommitted(ctx context.Context, goal int) error {
+	return awaitNumber(ctx, "work to resume", int64(goal), func(ctx context.Context) (n int64, err error) {
+		err = r.pool.QueryRow(ctx, `select sum(version) from keys`).Scan(&n)
+		return n, err
+	})
+}
+
+func (r *run) note(change func(*Report)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.report.faults[f.kind]++
-	return nil
-}
-
-// awaitCommitted waits for as long as the number keeps rising.
-func (r *run) awaitCommitted(ctx context.Context, goal int) error {
-	for seen := -1; seen < goal; {
-		before := seen
-		retry.Sleep(ctx, pollEvery)
-		err := await(ctx, "work to resume", func(ctx context.Context) (bool, error) {
-			err := r.pool.QueryRow(ctx, `select committed from tally`).Scan(&seen)
-			return seen > before, err
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// awaitDrained waits for as long as effects keep coming.
-func (r *run) awaitDrained(ctx context.Context) error {
-	for seen := -1; ; {
-		err := await(ctx, "the backlog to clear", r.drained)
-		if !errors.Is(err, errStalled) {
-			return err
-		}
-		before := seen
-		if countErr := r.pool.QueryRow(ctx, `select count(distinct id) from effects`).Scan(&seen); countErr != nil || seen == before {
-			return errors.Join(err, countErr)
-		}
-	}
+	change(&r.report)
 }
 
 func (r *run) say(format string, args ...any) {

@@ -1,60 +1,96 @@
--- The application.
-create table keys (road text, key int, version int not null default 0, primary key (road, key)) with (fillfactor = 20);
+-- The application. A message is known by its key, its version and the time at
+-- which it was written, since a version that did not commit is used again.
+create table keys (
+    key        serial primary key,
+    service    text not null,
+    stream     text not null,
+    -- A transaction writes up to burst messages for each of width keys. It passes
+    -- over a key whose handler is lead versions behind, so one key's trouble stops no other's producer.
+    burst      int not null,
+    width      int not null,
+    lead       int not null,
+    version    int not null default 0,
+    written    timestamptz not null default now(),
+    -- The handler is not waited for up to this version.
+    forgiven   int not null default 0,
+    -- What the run has planted in the message with the version trouble_at.
+    trouble    text,
+    trouble_at int
+) with (fillfactor = 20);
+
+create table gate as select false as open;
+
 -- The truth about what committed: it is written in the transaction that publishes.
-create table produced (road text not null, id uuid not null, key int not null, version int not null);
--- A row for each time that a handler's work committed, numbered in the order of handling.
-create table effects (n bigserial, road text not null, id uuid not null, key int not null, version int not null);
-create table failed_once (id uuid primary key);
+create table produced (
+    key int not null, version int not null, at timestamptz not null, trouble text,
+    -- These are a timer's. It is withdrawn if it was moved or cancelled before it ran.
+    due timestamptz, withdrawn boolean not null default false
+);
+create index on produced (key, version) where due is not null;
 
--- Producers work while the gate is open and they lead the handlers by less than
--- lead. The sequence counts rollbacks too, so it errs towards letting them.
-create table gate (open boolean not null, lead bigint not null);
-insert into gate values (false, 0);
-create view tally as
-    select (select sum(version) from keys) as committed, (select last_value from effects_n_seq) as handled;
-create view gate_state as select open and committed - handled < lead as room from gate, tally;
+-- A row for each time that a handler's or a destination's work committed, numbered in that order.
+create table effects (
+    key int not null, version int not null, at timestamptz not null, handler text not null,
+    n bigserial, ran timestamptz not null default clock_timestamp()
+);
+create index on effects (key, handler, version);
 
--- The inbox would hide what a stale worker does to a leased row, so triggers
--- watch: a claim signs the row, and any other change must come from the signer.
-create table stale_writes (relation text, operation text, holder text, writer text);
+create table ticks (service text not null, occurrence timestamptz not null);
+create table failed_once (key int, version int, primary key (key, version));
 
-create function sign_claim() returns trigger language plpgsql as $$
+create function has_room(k keys) returns boolean language sql stable as $$
+    select k.version < k.lead + greatest(k.forgiven, (select max(version) from effects where key = k.key and handler = 'main'))
+$$;
+
+-- The supervisor's records.
+
+-- A release's handler or destination must get a key's notes in this range of versions.
+create table duties (key int not null, handler text not null, after int not null, upto int);
+
+-- For each lagging promotion and each key on a broker, the last version that the new primary had applied.
+create table lags (key int not null, promoted timestamptz not null, applied int not null);
+
+create table refused (topic text primary key);
+create table stale_writes (operation text, holder text, writer text);
+
+create function refuse() returns trigger language plpgsql as $$
 begin
-    new.holder := current_setting('application_name');
+    if exists (select from public.refused where topic = tg_argv[0]) then
+        raise 'the topic % is refused on purpose', tg_argv[0];
+    end if;
     return new;
 end
 $$;
 
-create function note_stale_write() returns trigger language plpgsql as $$
-begin
-    insert into public.stale_writes values (tg_relid::regclass, tg_op, old.holder, current_setting('application_name'));
-    return null;
-end
-$$;
-
--- The arguments are expressions. claims is a row's count of claims, with %1$s for
--- the row. free says that the old row was nobody's, and open that anyone may delete it.
-create procedure watch_fence(relation regclass, claims text, free text, open text) language plpgsql as $$
-begin
-    execute format('alter table %s add column holder text', relation);
-    execute format('create trigger a_sign before update on %s for each row when (%s > %s and %s) execute function sign_claim()',
-        relation, format(claims, 'new'), format(claims, 'old'), free);
-    execute format($t$create trigger stale_update after update on %s for each row
-        when (new.holder <> current_setting('application_name')) execute function note_stale_write()$t$, relation);
-    execute format($t$create trigger stale_delete after delete on %s for each row
-        when (old.holder <> current_setting('application_name') and not (%s)) execute function note_stale_write()$t$, relation, open);
-end
-$$;
-
-select pgmq.create('ledger');
-do $do$
+-- The inbox would hide what a stale worker does to a leased row, so this watches:
+-- a claim signs the row, and any other change must come from the signer.
+create function watch_lease() returns trigger language plpgsql as $$
 declare
-    claims constant text := $$coalesce((%1$s.progress->'default'->>'claims')::int, 0)$$;
-    due    constant text := $$coalesce((old.progress->'default'->>'due')::timestamptz <= clock_timestamp(), true)$$;
+    writer constant text := current_setting('application_name');
 begin
-    call watch_fence('pgmq.q_ledger', '%1$s.read_ct', 'true', 'false');
-    call watch_fence('road_amqp.outbox', claims, due, 'false');
-    -- A hand-over in the same database needs no lease of its own.
-    call watch_fence('road_pgmq.outbox', claims, due, due);
+    if new.read_ct > old.read_ct then
+        new.holder := writer;
+    elsif writer not in (old.holder, 'supervisor') then
+        insert into public.stale_writes values (tg_op, old.holder, writer);
+    end if;
+    return coalesce(new, old);
 end
-$do$;
+$$;
+
+-- Adds the triggers, once the services have made their tables.
+create procedure add_triggers() language plpgsql as $$
+begin
+    alter table pgmill.queue add column holder text;
+    create trigger watch_lease before update or delete on pgmill.queue for each row execute function watch_lease();
+
+    perform pgmq.create('queue'), pgmq.create('topics');
+    create trigger refuse before insert on pgmq.q_queue for each row
+        when (new.headers->>'name' = 'queue.note') execute function refuse('queue.note');
+    create trigger refuse before insert on pgmq.q_topics for each row
+        when (new.headers->>'name' = 'topics.note') execute function refuse('topics.note');
+    create trigger refuse before insert on pgmill.queue for each row
+        when (new.topic = 'local.note') execute function refuse('local.note');
+    create trigger refuse before insert on pgmill.sql_messages for each row
+        when (new.topic = 'sql.note') execute function refuse('sql.note');
+end
+$$;

@@ -4,45 +4,46 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"runtime"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgmill/pgmill/internal/retry"
+	"github.com/pgmill/pgmill/service"
 )
 
-const specVariable = "FAULT_RUN_NODE"
+const specVariable = "FAULT_RUN_REPLICA"
 
-// spec tells a process which node it is.
+// spec tells a process which replica it is.
 type spec struct {
-	ID               nodeID
-	Postgres, Broker string
-	Mix              map[Road]int
-	Unordered        bool
+	Name, Postgres, Broker string
+	// Pooled says that Postgres is behind PgBouncer.
+	Pooled   bool
+	Release  release
+	Services []serviceName
+	Rate     int
+	Lease    time.Duration
 }
 
-// A node says reportDone once it has started, and answers each order with one line.
+// A replica says reportDone once it has started. It answers each order with its
+// bytes of heap and its number of goroutines.
 const (
-	orderHoard   = "hoard"   // Take every connection of the pool.
-	orderRelease = "release" // Give them back.
-	orderMeasure = "measure" // Answer with bytes of heap, and goroutines.
+	orderMeasure = "measure"
+	orderHoard   = "hoard %d" // First hold the pool's connections for so many nanoseconds.
 
 	reportDone = "done"
 	reportDial = "dial" // Said unasked, for each attempt to connect to Postgres.
 )
 
-const poolSize = 8
-
-// ServeIfNode returns at once, unless [Run] started this process as a node. Then
-// it does that node's work and exits.
-func ServeIfNode() {
+// ServeIfReplica returns at once, unless [Run] started this process as a replica.
+// Then it does that replica's work and exits.
+func ServeIfReplica() {
 	encoded := os.Getenv(specVariable)
 	if encoded == "" {
 		return
@@ -54,53 +55,75 @@ func ServeIfNode() {
 	os.Exit(0)
 }
 
-// app is the application that a node runs.
+// app is the application that a replica runs.
 type app struct {
 	spec
-	pool *pgxpool.Pool
-	// notes is for writes that must outlast a handler's rollback.
-	notes  *pgxpool.Pool
-	logger watermill.LoggerAdapter
-	tasks  *errgroup.Group
+	// All services share pool. outside is for writes that are no part of a handler's transaction.
+	pool, outside *pgxpool.Pool
+	services      map[serviceName]*service.Service
 }
 
 func serve(encoded string) (err error) {
-	a := &app{logger: watermill.NewSlogLogger(slog.New(slog.NewTextHandler(os.Stderr, nil)))}
+	a := &app{services: map[serviceName]*service.Service{}}
 	if err := json.Unmarshal([]byte(encoded), &a.spec); err != nil {
 		return err
 	}
-	if a.pool, err = a.connect(); err != nil {
+	// pgmill replaces sessions that a fault left read-only, but not those of a pool that it does not know.
+	if a.outside, err = a.connect(2, 2*a.Lease); err != nil {
 		return err
 	}
-	if a.notes, err = a.connect(); err != nil {
+	if a.pool, err = a.connect(16, time.Hour); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
-	a.tasks, ctx = errgroup.WithContext(ctx)
+	tasks, ctx := errgroup.WithContext(ctx)
 	// The process ends without waiting for this, which may be blocked in a read.
 	go func() {
 		a.obey(ctx)
 		stop()
 		time.Sleep(patience)
-		panic("the node has not shut down")
+		panic("the replica has not shut down")
 	}()
 
-	start := map[role]func(context.Context) error{producer: a.produce, forwarder: a.forward, consumer: a.consume, runner: a.runIntents}
-	if err := start[a.ID.Role](ctx); err != nil {
-		return err
+	for _, name := range a.Services {
+		svc, err := a.newService(ctx, name)
+		if err != nil {
+			return err
+		}
+		a.services[name] = svc
+		tasks.Go(func() error {
+			if err := svc.Run(ctx); err != nil || ctx.Err() != nil {
+				return err
+			}
+			return errors.New("a service stopped by itself")
+		})
 	}
+	for _, svc := range a.services {
+		select {
+		case <-svc.Running():
+		case <-ctx.Done():
+			return tasks.Wait()
+		}
+	}
+	for range writersPerReplica {
+		tasks.Go(func() error { return repeat(ctx, a.write) })
+	}
+	tasks.Go(func() error { return repeat(ctx, a.setTimers) })
 	fmt.Println(reportDone)
-	return a.tasks.Wait()
+	return tasks.Wait()
 }
 
-func (a *app) connect() (*pgxpool.Pool, error) {
+func (a *app) connect(size int32, lifetime time.Duration) (*pgxpool.Pool, error) {
 	config, err := pgxpool.ParseConfig(a.Postgres)
 	if err != nil {
 		return nil, err
 	}
-	config.MaxConns = poolSize
-	config.ConnConfig.RuntimeParams["application_name"] = a.ID.String()
+	config.MaxConns, config.MaxConnLifetime = size, lifetime
+	config.ConnConfig.RuntimeParams["application_name"] = a.Name
+	if a.Pooled {
+		config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec
+	}
 	config.BeforeConnect = func(context.Context, *pgx.ConnConfig) error {
 		fmt.Println(reportDial)
 		return nil
@@ -110,29 +133,26 @@ func (a *app) connect() (*pgxpool.Pool, error) {
 
 // obey carries out the supervisor's orders until there are no more.
 func (a *app) obey(ctx context.Context) {
-	var hoard []*pgxpool.Conn
 	for orders := bufio.NewScanner(os.Stdin); orders.Scan(); {
-		reply := reportDone
-		switch orders.Text() {
-		case orderHoard:
-			for len(hoard) < poolSize && ctx.Err() == nil {
-				if conn, err := a.pool.Acquire(ctx); err == nil {
-					hoard = append(hoard, conn)
-				} else {
-					retry.Sleep(ctx, retryDelay)
-				}
-			}
-		case orderRelease:
-			for _, conn := range hoard {
-				conn.Release()
-			}
-			hoard = nil
-		case orderMeasure:
-			var memory runtime.MemStats
-			runtime.GC()
-			runtime.ReadMemStats(&memory)
-			reply = fmt.Sprint(memory.HeapAlloc, runtime.NumGoroutine())
+		var length time.Duration
+		if _, err := fmt.Sscanf(orders.Text(), orderHoard, &length); err == nil {
+			a.hoard(ctx, length)
 		}
-		fmt.Println(reply)
+		var memory runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&memory)
+		fmt.Println(memory.HeapAlloc, runtime.NumGoroutine())
+	}
+}
+
+func (a *app) hoard(ctx context.Context, length time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, length)
+	defer cancel()
+	for ctx.Err() == nil {
+		if conn, err := a.pool.Acquire(ctx); err == nil {
+			defer conn.Release()
+		} else {
+			retry.Sleep(ctx, retryDelay)
+		}
 	}
 }
