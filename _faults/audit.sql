@@ -21,9 +21,10 @@ lost as materialized (
     select * from missing m where not exists (select from lags l where l.key = m.key and m.at < promoted and m.version > applied)
 ), judged as materialized (
     select * from matched m where not exists (select from lags l where l.key = m.key and m.at < promoted and m.version > applied)
-), ordered as (
-    select version < max(version) over (partition by key, handler order by first) as overtaken
-    from judged where not phantom and due is null
+), overtaken as materialized (
+    select * from (
+        select *, max(version) over (partition by key, handler order by first) as highest from judged where not phantom and due is null
+    ) as ordered where version < highest
 )
 select
     (select count(*) from produced),
@@ -32,10 +33,15 @@ select
     (select count(*) from judged where phantom),
     -- A destination gets a message at least once.
     (select coalesce(sum(times - 1), 0) from applied where handler not like 'copy-%'),
-    (select count(*) from ordered where overtaken),
+    (select count(*) from overtaken),
     (select count(*) from matched where ran < due),
     (select count(*) from matched where withdrawn),
     (select count(*) - count(distinct (service, occurrence)) from ticks),
     (select count(*) from stale_writes),
     (select count(*) - count(distinct headers->>'messageId')
-        from (select headers from pgmq.a_queue union all select headers from pgmq.a_topics) as archived)
+        from (select headers from pgmq.a_queue union all select headers from pgmq.a_topics) as archived),
+    array(select format('%s: %s %s key %s version %s, written at %s, for %s', what, service, stream, key, e.version, at::time, handler) from (
+        (select 'lost' as what, key, version, at, handler from lost order by at, version limit 10) union all
+        (select 'reordered', key, version, at, handler from overtaken order by at, version limit 10) union all
+        (select 'duplicated', key, version, at, handler from applied where times > 1 and handler not like 'copy-%' order by at limit 10)
+    ) as e join keys using (key))

@@ -48,7 +48,7 @@ func (r *run) audit(ctx context.Context) error {
 	return pgx.BeginTxFunc(ctx, r.pool, pgx.TxOptions{BeginQuery: `begin; set local work_mem = '256MB'; set local jit = off; set local enable_nestloop = off`},
 		func(tx pgx.Tx) error {
 			return tx.QueryRow(ctx, auditSQL, planted).Scan(&f.messages, &f.forfeited,
-				&f.lost, &f.phantom, &f.duplicated, &f.reordered, &f.early, &f.uncancelled, &f.repeated, &f.stale, &f.requeued)
+				&f.lost, &f.phantom, &f.duplicated, &f.reordered, &f.early, &f.uncancelled, &f.repeated, &f.stale, &f.requeued, &f.examples)
 		})
 }
 
@@ -67,9 +67,8 @@ func (r *run) readSetAside(ctx context.Context) ([]payload, error) {
 			planted = append(planted, p)
 		case r.removed[e.Handler] && strings.HasPrefix(e.Reason, "no replica runs handler"):
 		default:
-			if r.report.setAside++; r.report.setAside <= 10 {
-				r.say("%s %s of key %s: %s", admin.Noun(e.State), e.Topic, e.Key, e.Reason)
-			}
+			r.report.setAside++
+			r.report.lastSetAside = fmt.Sprintf("%s of topic %s and key %s: %s", admin.Noun(e.State), e.Topic, e.Key, e.Reason)
 		}
 	}
 	return planted, nil

@@ -58,7 +58,7 @@ func TestAuditExcusesOnlyWhatItMust(t *testing.T) {
 	} {
 		_, err := pool.Exec(t.Context(), `delete from effects; delete from lags; delete from duties; delete from pgmill.queue_archive;`+c.events)
 		require.NoError(t, err, name)
-		r := &run{Config: Config{Progress: t.Output()}, pool: pool, admin: a}
+		r := &run{pool: pool, admin: a}
 		require.NoError(t, r.audit(t.Context()), name)
 		assert.Equal(t, c.want, r.report.findings, name)
 	}

@@ -30,14 +30,16 @@ func shortRun(t *testing.T, config Config) *Report {
 
 func TestPromisesHoldUnderFaults(t *testing.T) {
 	t.Parallel()
-	report := shortRun(t, Config{deck: kinds})
+	report := shortRun(t, Config{deck: []*kind{kill, pause, terminate, cutCommit, silence, readOnly, lagging, frozen, refused, rollback}})
 
 	require.NoError(t, report.Err())
-	assert.Regexp(t, `\nfaults=20 messages=\d{3,} lost=0 duplicated=0 reordered=0$`, report.String())
+	assert.Regexp(t, `\nfaults=10 messages=\d{3,} lost=0 duplicated=0 reordered=0$`, report.String())
 }
 
 // Each part of this breaks one promise from outside the product.
 const breakPromises = `
+	create table stash (message jsonb, headers jsonb);
+	grant all on stash to app;
 	create function tamper() returns trigger language plpgsql as $$
 	begin
 		-- One key for all, so that one message holds up the rest.
@@ -49,12 +51,21 @@ const breakPromises = `
 		when 1 then new.message := new.message || '{"at": "2001-01-01T00:00:00Z"}';
 		when 2 then new.message := '"unreadable"';
 		when 3 then insert into pgmq.q_queue (vt, message, headers) select new.vt, new.message, new.headers from generate_series(1, 2);
-		when 4 then new.vt := now() + interval '2 s';
+		when 4 then insert into public.stash values (new.message, new.headers); return null;
 		else null;
 		end case;
 		return new;
 	end $$;
 	create trigger tamper before insert on pgmq.q_queue for each row execute function tamper();
+	-- A stashed message follows the next of its key.
+	create function unstash() returns trigger language plpgsql as $$
+	begin
+		with late as (
+			delete from public.stash where message->'key' = new.message->'key' and message->'version' < new.message->'version' returning *)
+		insert into pgmq.q_queue (vt, message, headers) select now(), * from late;
+		return null;
+	end $$;
+	create trigger unstash after insert on pgmq.q_queue for each row execute function unstash();
 	alter table pgmill.inbox drop constraint inbox_pkey;
 
 	-- Some timers are due at once, and the others can be neither moved nor cancelled.

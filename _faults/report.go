@@ -18,6 +18,9 @@ type Report struct {
 	messages int
 	// forfeited counts messages that a broker had handed to a primary which was then lost with them.
 	forfeited int
+	// These describe a few of the findings.
+	examples     []string
+	lastSetAside string
 	// slowest is the longest that work outside each kind of fault took to move.
 	slowest      map[*kind]time.Duration
 	slowestDrain time.Duration
@@ -80,6 +83,12 @@ func (r *Report) Err() error {
 	problems := []error{r.failure}
 	if r.findings != (findings{}) {
 		problems = append(problems, fmt.Errorf("broken promises: %+v", r.findings))
+		for _, example := range r.examples {
+			problems = append(problems, errors.New(example))
+		}
+	}
+	if r.setAside > 0 {
+		problems = append(problems, errors.New(r.lastSetAside))
 	}
 	for _, o := range r.outages {
 		problems = append(problems, o.check())
