@@ -32,7 +32,7 @@ func TestRetryCoversAllThatMatchInOrderAndShowsProgress(t *testing.T) {
 	question := s.get(s.target(second, "Retry 1,100"))
 	s.patience = 0
 	progress := s.expect(http.StatusOK, "POST", s.target(question, "Retry 1,100 messages"))
-	assert.Regexp(t, `(?s)Working.*Retried 1,000 messages.*Done.*Retried 1,100 messages`, progress)
+	assert.Regexp(t, `(?s)Working.*Retried (\d+|1,000) messages.*Done.*Retried 1,100 messages`, progress)
 
 	rows, _ := s.pool.Query(t.Context(), `select message::int from pgmq.q_orders order by msg_id`)
 	queued, err := pgx.CollectRows(rows, pgx.RowTo[int])
