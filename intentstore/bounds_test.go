@@ -265,3 +265,27 @@ func TestLeaseIsRenewedWhileHandlersHoldThePoolEvenAtSerializable(t *testing.T) 
 	w.drained()
 	assert.Equal(t, []string{"runs", "runs", "waits", "waits"}, w.effects())
 }
+
+func TestOutageThatFailsAnOuterMiddlewareUsesNoAttempt(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	behind, proxy := w.proxied()
+	r := behind.runner(intentstore.Config{MaxAttempts: 1})
+	var runs atomic.Int32
+	w.route(func(router *message.Router) {
+		router.AddConsumerHandler("handler", topic, r, r.Handler(apply)).AddMiddleware(func(next message.HandlerFunc) message.HandlerFunc {
+			return func(msg *message.Message) ([]*message.Message, error) {
+				if runs.Add(1) > 1 {
+					return next(msg)
+				}
+				proxy.Cut()
+				return nil, errBoom
+			}
+		})
+	})
+	w.record("a")
+	w.awaitLogged("Cannot record the outcome")
+	proxy.Resume()
+	w.drained()
+	assert.Equal(t, []string{"a"}, w.effects())
+}

@@ -3,7 +3,6 @@ package intentstore
 import (
 	"context"
 	"maps"
-	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgerrcode"
@@ -85,7 +84,7 @@ func (r *Runner) command(topic string, msg *message.Message) (Command, error) {
 	c := Command{
 		ID: id, Topic: topic, Payload: msg.Payload, Metadata: maps.Clone(wire.Outgoing(msg, id)),
 		AggregateID: msg.Metadata[r.config.KeyHeader],
-		Heavy:       msg.Metadata[heavyHeader] == "true" || slices.Contains(r.config.HeavyTopics, topic),
+		Heavy:       msg.Metadata[heavyHeader] == "true" || r.isHeavy(topic),
 		awaited:     msg.Metadata[awaitedHeader] == "true", due: due,
 	}
 	for _, header := range oneTimeHeaders {

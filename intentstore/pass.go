@@ -16,7 +16,7 @@ const lockPassSQL = `
 	select pg_advisory_xact_lock(hashtextextended('pgmill.intents.{{schema}}', 0)), set_config('synchronous_commit', 'off', true)`
 
 // turnOf is the id of the command whose turn it is in the aggregate of row a.
-var turnOf = intents.TurnOf("a.aggregate_id")
+var turnOf = intents.TurnFor("a.aggregate_id", "a.service")
 
 // lockedAs follows a row that has an intent's id, and joins that intent as i unless
 // someone has locked it, for a pass waits for no row. The limit keeps the planner
@@ -25,13 +25,17 @@ func lockedAs(id string) string {
 	return `cross join lateral (select * from {{schema}}.intents where id = ` + id + ` limit 1 for update skip locked) i`
 }
 
-// A row that promoteSQL skips is found by stalledSQL.
+// promoteSQL makes the next command of each aggregate due: the first of all, and the
+// first for service $2. A row that it skips is found by stalledSQL.
 var promoteSQL = `
 	update {{schema}}.intents set due_at = now() where id = any (array(
-		select i.id from (select ` + turnOf + ` from unnest($1::text[]) as a (aggregate_id) offset 0) as next (id) ` + lockedAs("next.id") + `
+		select i.id from (
+			select ` + turnOf + ` from (
+				select * from unnest($1::text[]) as aggregate_id, (select '' union select $2::text) as line (service)) a
+			offset 0) as next (id) ` + lockedAs("next.id") + `
 		where i.due_at is null and i.kept_at is null))`
 
-// stalledSQL finds aggregates whose next command is still queued, as when a
+// stalledSQL finds aggregates whose next command for service $1 is still queued, as when a
 // process died between a completion and promoteSQL. It reads one row of each.
 var stalledSQL = `
 	with recursive waiting (aggregate_id) as (
@@ -41,7 +45,7 @@ var stalledSQL = `
 			where aggregate_id > w.aggregate_id and due_at is null and kept_at is null order by aggregate_id limit 1)
 		from waiting w where w.aggregate_id is not null
 	)
-	select aggregate_id from waiting a
+	select aggregate_id from (select aggregate_id, $1::text as service from waiting) a
 	where (select due_at is null from {{schema}}.intents where id = ` + turnOf + `)`
 
 // The statements that use these take the grace as $1, pass.running as $2 and
@@ -76,6 +80,15 @@ var endSlotsSQL = `
 	)
 	update {{schema}}.intents set due_at = least(due_at, recorded_at) where id = any (array(
 		select i.id from ended ` + lockedAs("ended.id") + ` where i.state in ('handed_over', 'running') and ` + isDue + `))`
+
+// makeHeavySQL marks the commands of topics $4 that service $5 may run. They were
+// dispatched by a process that does not know them to be heavy.
+const makeHeavySQL = `
+	update {{schema}}.intents set heavy = true where id = any (array(
+		select i.id from {{schema}}.intents i
+		where not i.heavy and i.topic = any ($4::text[]) and i.service in ('', $5::text) and ` + isDue + `
+		limit 1000 for update skip locked))
+	returning coalesce(aggregate_id, '')`
 
 const (
 	ownTopics = `with topics (topic) as (select unnest($5::text[]) collate "C")`
@@ -113,7 +126,7 @@ func (s *Store) advanceSQL() string {
 			order by i.due_at limit case when open.allowance <= 0 then 0 else least(open.allowance, $6::bigint) + $7::bigint end) d
 		order by d.due_at limit $6::bigint + $7::bigint
 	), due as materialized (
-		select i.id, i.topic, i.due_at, i.aggregate_id, i.heavy, i.has_turn, c.allowance,
+		select i.id, i.topic, i.due_at, i.aggregate_id, i.service, i.heavy, i.has_turn, c.allowance,
 			i.passes >= $10::bigint or ` + usedAttempt + ` and (i.conflicts >= $9::bigint
 				or i.attempts >= coalesce((select max(h.max_attempts) from ` + intents.Policies("i.topic") + `), $8::bigint)) as spent
 		from candidates c ` + lockedAs("c.id") + `
@@ -167,6 +180,8 @@ const maxPasses = 100
 type pass struct {
 	// topics is nil for all topics.
 	topics []string
+	// heavyTopics are those of them that the light lane leaves alone.
+	heavyTopics []string
 	// freed lists aggregates whose turn has ended.
 	freed []string
 	// started lists hand-overs under a rate whose handlers have begun.
@@ -179,8 +194,8 @@ type pass struct {
 	light, heavy int
 	// lookAhead is how many more rows to look at, for those that are blocked or locked.
 	lookAhead int
-	// timers asks whether any timer is due.
-	timers bool
+	// polling asks whether any timer is due, and marks the commands of heavyTopics.
+	polling bool
 }
 
 // A passResult is what a pass did and saw.
@@ -188,6 +203,8 @@ type passResult struct {
 	claimed, kept []Intent
 	// unwanted lists the claims that have just passed unwantedPasses.
 	unwanted []Intent
+	// freed lists the aggregates of the commands that it has made heavy.
+	freed []string
 	// queued counts the rows that were moved aside, and locked those that were skipped.
 	queued, locked int
 	timersDue      bool
@@ -198,7 +215,7 @@ func (s *Store) advance(ctx context.Context, c *Config, p pass) (result passResu
 	b := sidepool.NewBatch()
 	b.Queue(s.sql(lockPassSQL))
 	if len(p.freed) > 0 {
-		b.Queue(s.sql(promoteSQL), p.freed)
+		b.Queue(s.sql(promoteSQL), p.freed, c.Service)
 	}
 	if len(p.started) > 0 {
 		ids, stamps := columns(p.started)
@@ -208,20 +225,23 @@ func (s *Store) advance(ctx context.Context, c *Config, p pass) (result passResu
 	if p.light+p.heavy > 0 {
 		b.Queue(s.sql(endSlotsSQL), leases...)
 	}
+	if p.polling && len(p.heavyTopics) > 0 {
+		b.Queue(s.sql(makeHeavySQL), slices.Concat(leases, []any{p.heavyTopics, c.Service})...).Query(collect(&result.freed, pgx.RowTo[string]))
+	}
 	topics := ownTopics
 	if p.topics == nil {
 		topics = allTopics
 	}
 	query := s.rendered.Get(topics, func() string { return s.schema.SQL(topics + s.advanceSQL()) })
-	lane := func(heavy bool, room int) {
+	lane := func(heavy bool, room int, of []string) {
 		if room > 0 {
-			args := slices.Concat(leases, []any{heavy, p.topics, room, p.lookAhead, c.MaxAttempts, c.MaxConflicts, maxPasses, c.Service})
+			args := slices.Concat(leases, []any{heavy, of, room, p.lookAhead, c.MaxAttempts, c.MaxConflicts, maxPasses, c.Service})
 			b.Queue(query, args...).Query(result.read)
 		}
 	}
-	lane(false, p.light)
-	lane(true, p.heavy)
-	if p.timers {
+	lane(false, p.light, slices.DeleteFunc(slices.Clone(p.topics), func(topic string) bool { return slices.Contains(p.heavyTopics, topic) }))
+	lane(true, p.heavy, p.topics)
+	if p.polling {
 		b.Queue(s.sql(timersDueSQL)).QueryRow(sidepool.Into(&result.timersDue))
 	}
 	err = s.send(ctx, b)
@@ -252,9 +272,9 @@ func (r *passResult) read(rows pgx.Rows) error {
 }
 
 // stalled returns the aggregates that wait for a promotion which nobody has made.
-func (s *Store) stalled(ctx context.Context) (aggregates []string, err error) {
+func (s *Store) stalled(ctx context.Context, service string) (aggregates []string, err error) {
 	b := sidepool.NewBatch()
-	b.Queue(s.sql(stalledSQL)).Query(collect(&aggregates, pgx.RowTo[string]))
+	b.Queue(s.sql(stalledSQL), service).Query(collect(&aggregates, pgx.RowTo[string]))
 	err = s.send(ctx, b)
 	return aggregates, err
 }

@@ -33,6 +33,8 @@ type Policy struct {
 	// one second by default.
 	Rate int
 	Per  time.Duration
+	// Heavy makes all of its commands heavy, whoever dispatches them. See [MarkHeavy].
+	Heavy bool
 }
 
 // Validate reports the settings that cannot work.
@@ -85,6 +87,10 @@ func (r *Runner) policy(topic string) Policy {
 	return r.policies[topic]
 }
 
+func (r *Runner) isHeavy(topic string) bool {
+	return r.policy(topic).Heavy || slices.Contains(r.config.HeavyTopics, topic)
+}
+
 const registerSQL = `
 	insert into {{schema}}.intent_handlers (runner, topic, handles, max_attempts, max_running, rate, per)
 	select $1::text, topic, handles, nullif(attempts, 0), nullif(running, 0), nullif(rate, 0),
@@ -116,6 +122,10 @@ func (r *Runner) register(ctx context.Context) error {
 	topics = slices.Compact(topics)
 	for _, topic := range topics {
 		p := policies[topic]
+		if handled[topic] {
+			// Passes apply the highest bound on record, so this runner's must be among them.
+			p.MaxAttempts = p.retry(r.config).Attempts
+		}
 		handles, attempts = append(handles, handled[topic]), append(attempts, int64(p.MaxAttempts))
 		running, rates = append(running, int64(p.Concurrency)), append(rates, int64(p.Rate))
 		periods = append(periods, p.period().Microseconds())

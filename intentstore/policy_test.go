@@ -179,3 +179,33 @@ func TestCommandReservedForAServiceRunsOnlyThere(t *testing.T) {
 	w.drained()
 	assert.Equal(t, []string{"shipping ran free", "billing ran reserved"}, w.effects())
 }
+
+func TestAnotherRunnersFewerAttemptsDoNotCutRetriesShort(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	strict := withPolicy(intentstore.Policy{MaxAttempts: 1})
+	strict.Service = "crm"
+	w.serve(strict, apply)
+	r := w.serve(intentstore.Config{Service: "billing"}, func(*message.Message) error { return errBoom })
+	msg := command(t.Context(), "a", "")
+	msg.Metadata.Set(intents.ServiceHeader, "billing")
+	require.NoError(t, r.Publish(topic, msg))
+	assert.Equal(t, 3, w.await("a", intentstore.Kept).Attempts)
+}
+
+func TestStartOnAKilledReplicaCountsAgainstTheRate(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.exec(`insert into pgmill.intent_handlers (topic, runner, handles, rate, per, seen_at) values ($1, 'other', false, 1, '1 day', now() + interval '1 hour')`, topic)
+	w.record("a", "b")
+	child := testenv.StartChild(t, "worker", w.url, "during")
+	child.WaitLine("during a")
+	child.Kill()
+	w.serve(intentstore.Config{Grace: 2 * childGrace}, apply)
+	testenv.Eventually(t, "the dead replica's claim to lapse", func() bool { return w.count(`pgmill.intent_slots where ended`) == 1 })
+	assert.Equal(t, 1, w.count(`pgmill.intent_slots`))
+	w.advance(day)
+	w.awaitEffects("a")
+	w.pass(day)
+	w.awaitEffects("a", "b")
+}

@@ -147,6 +147,11 @@ func (s *resumer) plan() (p pass, serving bool) {
 	if p.topics = r.topics(); len(p.topics) > 0 {
 		p.light, p.heavy = r.light.room(), r.heavy.room()
 	}
+	for _, topic := range p.topics {
+		if r.isHeavy(topic) {
+			p.heavyTopics = append(p.heavyTopics, topic)
+		}
+	}
 	return p, len(p.topics) > 0
 }
 
@@ -168,12 +173,12 @@ func (s *resumer) step(polled bool) error {
 	if !polled && !s.releasing && !r.heavy.active() && r.config.Transport == nil {
 		p.heavy = 0
 	}
-	p.timers = serving && (polled || s.releasing)
-	if serving && !p.timers && p.light+p.heavy == 0 {
+	p.polling = serving && (polled || s.releasing)
+	if serving && !p.polling && p.light+p.heavy == 0 {
 		return nil
 	}
 	freed, started := s.take()
-	if p.freed = freed; len(freed)+len(started)+p.light+p.heavy == 0 && !p.timers {
+	if p.freed = freed; len(freed)+len(started)+p.light+p.heavy == 0 && !p.polling {
 		return nil
 	}
 	for _, st := range started {
@@ -230,7 +235,7 @@ func (s *resumer) sweep() {
 		return
 	}
 	s.swept = time.Now()
-	stalled, err := r.store.stalled(r.ctx)
+	stalled, err := r.store.stalled(r.ctx, r.config.Service)
 	s.free(stalled...)
 	if err == nil {
 		err = r.register(r.ctx)
@@ -249,6 +254,7 @@ func (s *resumer) reportChore(err error) {
 // follow does all that a pass calls for, apart from handing over its claims.
 func (s *resumer) follow(result passResult, started []start) {
 	r := s.runner
+	s.free(result.freed...)
 	for _, i := range result.kept {
 		r.reportKept(ticketOf(i), errors.New(i.LastFailure))
 		s.free(i.AggregateID)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -119,7 +120,7 @@ func (r *Runner) deliver(j *job, intent Intent) {
 
 // offer returns nil if the hand-over was dealt with, and otherwise why it was not taken over.
 func (r *Runner) offer(j *job, intent Intent, sub *subscription) error {
-	o := &offer{job: j, result: make(chan error, 1)}
+	o, offered := &offer{job: j, result: make(chan error, 1)}, time.Now()
 	msg := newMessage(sub.ctx, intent.ID, intent.Payload, intent.Metadata)
 	ctx := delivery.Begin(context.WithValue(intents.With(sub.ctx, &intents.Run{ID: j.ID}), offerKey{r}, o), msg)
 	delivery.SetOrigin(ctx, delivery.Origin{Topic: j.topic})
@@ -135,7 +136,8 @@ func (r *Runner) offer(j *job, intent Intent, sub *subscription) error {
 	case <-msg.Acked():
 		bypassed = &outcome{cause: errNoMiddleware, keep: true}
 	case <-msg.Nacked():
-		bypassed = new(failed(r.policy(j.topic).retry(r.config), delivery.Reason(ctx), intent.Attempts, false))
+		outage := r.store.side.Trouble(j.ctx, offered) != nil
+		bypassed = new(failed(r.policy(j.topic).retry(r.config), delivery.Reason(ctx), intent.Attempts, outage))
 	case <-sub.ctx.Done():
 	case <-j.ctx.Done():
 	}
