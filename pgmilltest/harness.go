@@ -24,8 +24,8 @@ import (
 )
 
 // Harness is a real service that shares nothing with any other. Register its
-// handlers, and the first [Harness.RunUntilIdle] or [Harness.Advance] starts it.
-// Call those from the test's own goroutine.
+// handlers, and the first [Harness.RunUntilIdle] or [Harness.Advance] starts it,
+// as does awaiting a result. Call the first two from the test's own goroutine.
 type Harness struct {
 	*service.Service
 	// Patience is how long the service may stay busy before the test fails. It starts as a minute.
@@ -71,7 +71,7 @@ func New(t testing.TB, pool *pgxpool.Pool, contracts *envelopemarshal.Marshaler,
 		h.keyHeader = cmp.Or(config.Consumer.KeyHeader, wire.AggregateID)
 	}
 	config = isolated(config, name)
-	h.name, h.test.Told = config.Service, h.tell
+	h.name, h.test.Start, h.test.Told = config.Service, h.run, h.tell
 	logger := service.WithLogger(slog.New(slog.NewTextHandler(t.Output(), nil)))
 	h.Service, err = service.New(standin.With(t.Context(), &h.test), pool, contracts, config, append([]service.Option{logger}, opts...)...)
 	check(t, err)

@@ -179,3 +179,14 @@ func TestHarnessFailsTheTestOnAMistakeOrAHandlerThatHangs(t *testing.T) {
 		_ = h.RunUntilIdle()
 	}), "still busy after 200ms, with: billing.charge")
 }
+
+func TestAwaitingAResultStartsTheService(t *testing.T) {
+	t.Parallel()
+	h := harness(t)
+	service.HandleCall(h.Service, func(_ context.Context, c *Charge) (string, error) { return "paid " + c.ID, nil })
+	ctx, cancel := context.WithTimeout(t.Context(), h.Patience)
+	defer cancel()
+	result, err := service.Call[string](ctx, h.Service, Charge{ID: "a"})
+	require.NoError(t, err)
+	assert.Equal(t, "paid a", result)
+}

@@ -19,10 +19,7 @@ import (
 // HandleOption sets how a command is run. What none sets comes from Config.Intents.
 type HandleOption func(*policy) error
 
-type policy struct {
-	intentstore.Policy
-	heavy bool
-}
+type policy = intentstore.Policy
 
 // Attempts is the number of failures at which the command is kept for an operator.
 func Attempts(n int) HandleOption {
@@ -57,7 +54,7 @@ func Rate(n int, period time.Duration) HandleOption {
 // and is outside the order of its key, so nothing waits for it.
 func Heavy() HandleOption {
 	return func(p *policy) error {
-		p.heavy = true
+		p.Heavy = true
 		return nil
 	}
 }
@@ -80,7 +77,7 @@ func Handle[T any](s *Service, handle func(ctx context.Context, command *T) erro
 		if _, taken := r.commands[h.topic]; taken {
 			return failure.Config(h.topic, "it has a handler already, and a command runs once")
 		}
-		p := policy{Policy: s.config.Intents.Policies[h.topic]}
+		p := s.config.Intents.Policies[h.topic]
 		for _, apply := range opts {
 			if apply == nil {
 				return failure.Config("HandleOption", "it is nil")
@@ -141,15 +138,12 @@ func (s *Service) Schedule(name, spec string, command any) {
 // address keeps a command that this service handles from others that handle it too.
 func (s *Service) address(topic string, msg *message.Message) {
 	s.mu.Lock()
-	p, handled := s.registry.commands[topic]
+	_, handled := s.registry.commands[topic]
 	s.mu.Unlock()
 	// A handler that copies its command's metadata must not pass this on.
 	delete(msg.Metadata, intents.ServiceHeader)
 	if handled && s.config.Intents.Service != "" {
 		msg.Metadata[intents.ServiceHeader] = s.config.Intents.Service
-	}
-	if p.heavy {
-		intentstore.MarkHeavy(msg)
 	}
 }
 

@@ -125,3 +125,40 @@ func TestModulesWithTheirOwnSchemasShareAProcess(t *testing.T) {
 		})
 	}
 }
+
+func TestServicesInOneSchemaDoNotHoldEachOthersKeys(t *testing.T) {
+	t.Parallel()
+	pool, ctx, key := database(t), t.Context(), service.Key("42")
+	billing, crm := open(t, pool, named("billing")), open(t, pool, named("crm"))
+	service.Handle(billing, func(ctx context.Context, c *Charge) error { return effect(ctx, c.ID) })
+	service.Handle(crm, func(ctx context.Context, c *EndTrial) error { return effect(ctx, c.ID) })
+	require.NoError(t, errors.Join(
+		crm.Send(ctx, EndTrial{ID: "crm 1"}, key),
+		billing.Send(ctx, Charge{ID: "billing 1"}, key),
+		billing.Send(ctx, Charge{ID: "billing 2"}, key),
+		// A command that any service may run is in line with those of all.
+		crm.Send(ctx, Charge{ID: "anyone's"}, key),
+		crm.Send(ctx, EndTrial{ID: "crm 2"}, key),
+	))
+	run(t, billing)
+	assert.Equal(t, []string{"billing 1", "billing 2"}, effects(t, pool, 2))
+	run(t, crm)
+	assert.Equal(t, []string{"crm 1", "anyone's", "crm 2"}, effects(t, pool, 5)[2:])
+}
+
+func TestHeavyHoldsWhenTheSenderHasNoHandler(t *testing.T) {
+	t.Parallel()
+	pool, ctx := database(t), t.Context()
+	api, worker := open(t, pool, named("billing")), open(t, pool, named("billing"))
+	var started notes
+	finish := make(chan struct{})
+	defer close(finish)
+	service.Handle(worker, func(context.Context, *RunInvoices) error { started.add("heavy"); <-finish; return nil }, service.Heavy())
+	service.Handle(worker, func(ctx context.Context, c *Charge) error { return effect(ctx, c.ID) })
+	run(t, worker)
+	for _, command := range []any{RunInvoices{}, RunInvoices{}, Charge{ID: "light"}} {
+		require.NoError(t, api.Send(ctx, command, service.Key("k")))
+	}
+	started.await(t, 2)
+	assert.Equal(t, []string{"light"}, effects(t, pool, 1))
+}

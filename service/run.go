@@ -113,10 +113,11 @@ func (s *Service) connectHandlers() error {
 		inboxOptions = append(inboxOptions, inboxmiddleware.WithSQL(s.db))
 	}
 	s.share.divide(s.registry.commands)
-	// Plugins add their middleware last, so these three are innermost, in this order.
+	// Plugins add their middleware last, so these are innermost, in this order.
 	s.router.AddPlugin(adding(s.share.middleware), s.inbox.Plugin(inboxOptions...))
 	if s.session.Begin != nil {
-		s.router.AddPlugin(adding(s.session.beginning))
+		// The runner's middleware begins a command's transaction, and its handler joins that.
+		s.router.AddPlugin(adding(s.runner.Middleware), adding(s.session.beginning))
 	}
 
 	plain := s.router.Handlers()
@@ -131,8 +132,8 @@ func (s *Service) connectHandlers() error {
 			apply := s.inbox.Batch(h.name, s.session.begun(h).handle, inboxOptions...)
 			errs = append(errs, s.transport.SubscribeBatch(h.name, []string{h.topic}, s.session.apart(s.share.batches(apply))))
 		case h.kind == command:
-			errs = append(errs, s.runner.SetPolicy(h.topic, s.registry.commands[h.topic].Policy))
-			s.router.AddConsumerHandler(h.name, h.topic, s.runner, s.runner.Handler(s.session.begun(h).one))
+			errs = append(errs, s.runner.SetPolicy(h.topic, s.registry.commands[h.topic]))
+			s.router.AddConsumerHandler(h.name, h.topic, s.runner, s.runner.Handler(h.one))
 		}
 	}
 	if errs = append(errs, s.relay()); errors.Join(errs...) == nil {

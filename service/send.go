@@ -167,6 +167,9 @@ func Await[Result any](ctx context.Context, s *Service, id string) (Result, erro
 }
 
 func await[Result any](ctx context.Context, s *Service, id string) (result Result, err error) {
+	if s.test != nil && s.test.Start != nil {
+		s.test.Start()
+	}
 	encoded, err := s.commands.Await(ctx, id)
 	if err != nil || len(encoded) == 0 {
 		return result, err

@@ -177,8 +177,7 @@ func (s *Service) Router() *message.Router { return s.router }
 func (s *Service) Transport() *transport.Transport { return s.transport }
 
 // Runner returns the runner of the service's commands, to subscribe plain handlers
-// and a cqrs.CommandProcessor to. Session.Begin runs under its Middleware, but not
-// inside its Handler.
+// and a cqrs.CommandProcessor to.
 func (s *Service) Runner() *intentstore.Runner { return s.runner }
 
 // Broadcasts returns the Pub/Sub that reaches the service's running replicas.

@@ -119,8 +119,7 @@ func (s Session) begin(ctx context.Context) error {
 	return nil
 }
 
-// beginning is the middleware inside the inbox. A command of [Handle] has no
-// transaction yet when it passes.
+// beginning is the middleware inside the inbox and the runner.
 func (s Session) beginning(next message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
 		if err := s.begin(msg.Context()); err != nil {
@@ -130,7 +129,7 @@ func (s Session) beginning(next message.HandlerFunc) message.HandlerFunc {
 	}
 }
 
-// begun is beginning for a batch or a command.
+// begun is beginning for a batch.
 func (s Session) begun(h handler) handler {
 	handle := h.handle
 	h.handle = func(ctx context.Context, msgs []*message.Message) error {

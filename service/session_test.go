@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -95,4 +96,17 @@ func TestBatchesNeverMixSessionsAndKeepEachKeyInOrderThroughFailures(t *testing.
 	}
 	assert.Equal(t, want, got)
 	assert.True(t, slices.ContainsFunc(sizes.await(t, 1), func(size string) bool { return size != "1" }), "some events came together")
+}
+
+func TestSessionBeginsInTheTransactionOfAPlainCommandHandler(t *testing.T) {
+	t.Parallel()
+	pool := database(t)
+	svc := open(t, pool, named("billing"), service.WithSession(tenants))
+	svc.Router().AddConsumerHandler("plain", contracts.Name(Charge{}), svc.Runner(), svc.Runner().Handler(func(msg *message.Message) error {
+		return sessionEffect(msg.Context(), "plain")
+	}))
+	run(t, svc)
+	_, err := service.Call[any](withTenant(t.Context(), "acme"), svc, Charge{})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"plain acme acme"}, effects(t, pool, 1))
 }

@@ -125,14 +125,7 @@ func (sh *share) event(ctx context.Context, run func()) error {
 
 func (sh *share) command(ctx context.Context, run func()) error {
 	topic := message.SubscribeTopicFromCtx(ctx)
-	switch p := sh.policies[topic]; {
-	case !sh.limitCommands || p.heavy || slices.Contains(sh.heavyTopics, topic):
-		return sh.holding(ctx, run)
-	case p.Rate > 0:
-		// Commands that waited here could then start closer together than their rate allows.
-		if sh.slots.TryAcquire(1) {
-			defer sh.slots.Release(1)
-		}
+	if !sh.limitCommands || sh.policies[topic].Heavy || slices.Contains(sh.heavyTopics, topic) {
 		return sh.holding(ctx, run)
 	}
 	return sh.holding(ctx, run, sh.slots.Weighted)

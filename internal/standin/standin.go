@@ -21,6 +21,8 @@ type Test struct {
 	Events   message.Publisher
 	Commands Commands
 
+	// Start, if set, is called before a result is awaited, which needs a running service.
+	Start func()
 	// Told is called when the OnEveryReplica handlers have had a message.
 	Told func(topic, id string, err error)
 
