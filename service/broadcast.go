@@ -12,6 +12,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/pgmill/pgmill/broadcast"
+	"github.com/pgmill/pgmill/internal/consumer"
 	"github.com/pgmill/pgmill/internal/delivery"
 	"github.com/pgmill/pgmill/internal/failure"
 	"github.com/pgmill/pgmill/internal/standin"
@@ -62,7 +63,7 @@ func Broadcast[T any](s *Service) (topic string) {
 // relay has one replica take each event from the service's queue, and broadcast it.
 func (s *Service) relay() (err error) {
 	for _, topic := range slices.Compact(slices.Sorted(slices.Values(s.registry.relayed))) {
-		name := relayName + "." + topic
+		name := consumer.RelayPrefix + topic
 		apply := s.inbox.Batch(name, func(ctx context.Context, msgs []*message.Message) error {
 			copies := make([]*message.Message, len(msgs))
 			for i, msg := range msgs {

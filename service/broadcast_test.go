@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pgmill/pgmill/service"
+	"github.com/pgmill/pgmill/transport"
 )
 
 func TestOnEveryReplicaHearsAnotherServiceOnceOnEachReplica(t *testing.T) {
@@ -50,4 +52,21 @@ func TestBroadcastFeedsSubscriptionsThatComeAndGo(t *testing.T) {
 	var event SignedUp
 	require.NoError(t, contracts.Unmarshal(<-messages, &event))
 	assert.Equal(t, "a", event.ID)
+}
+
+func TestRemovingOnEveryReplicaMakesNoDeadLetters(t *testing.T) {
+	t.Parallel()
+	pool, config := database(t), named("billing")
+	config.Transport, config.Consumer.RetireAfter = transport.Local, 2*time.Second
+	before, after := open(t, pool, config), open(t, pool, config)
+	service.OnEveryReplica(before, nothing[SignedUp])
+	require.NoError(t, run(t, before)())
+
+	service.On(after, "welcome", func(ctx context.Context, e *SignedUp) error { return effect(ctx, e.ID) })
+	for _, id := range []string{"1", "2"} {
+		require.NoError(t, after.Publish(t.Context(), SignedUp{ID: id}, service.Key("k")))
+	}
+	run(t, after)
+	assert.Equal(t, []string{"1", "2"}, effects(t, pool, 2))
+	assert.Empty(t, column(t, pool, `select topic from pgmill.queue_archive`))
 }

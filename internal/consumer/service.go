@@ -55,6 +55,10 @@ type Service struct {
 	logged memo.Map[[2]string, struct{}] // The notices that have been given.
 }
 
+// RelayPrefix starts the name of a handler that only serves running replicas. Once
+// none has it, nobody is owed a message, so it makes no dead letters.
+const RelayPrefix = "pgmill.broadcast."
+
 // HandlerName returns name in a form that can be recorded.
 func HandlerName(name string) string {
 	const longest = 200
@@ -122,7 +126,7 @@ func (s *Service) needs(cl *claim) needs {
 		case !due(o.name) || slices.Contains(s.Retired, o.name):
 		case o.gone == nil:
 			n.elsewhere = append(n.elsewhere, o.name)
-		default:
+		case !strings.HasPrefix(o.name, RelayPrefix):
 			n.gone = append(n.gone, o.name)
 		}
 	}
