@@ -81,6 +81,7 @@ func TestGaugesAndTheOperatorSeeWhatWaitsAndWhatWasSetAside(t *testing.T) {
 
 	want := map[string]int64{
 		"pgmill.backlog.messages pgmq billing":                        1,
+		"pgmill.backlog.oldest_age pgmq billing":                      1,
 		"pgmill.backlog.set_aside pgmq billing dead_letter":           1,
 		"pgmill.backlog.set_aside pgmq unrouted unrouted":             1,
 		"pgmill.backlog.set_aside pgmill.intents billing.charge kept": 1,
