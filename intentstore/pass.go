@@ -16,7 +16,7 @@ const lockPassSQL = `
 	select pg_advisory_xact_lock(hashtextextended('pgmill.intents.{{schema}}', 0)), set_config('synchronous_commit', 'off', true)`
 
 // turnOf is the id of the command whose turn it is in the aggregate of row a.
-var turnOf = intents.TurnFor("a.aggregate_id", "a.service")
+var turnOf = intents.TurnOf("a.aggregate_id", "a.service")
 
 // lockedAs follows a row that has an intent's id, and joins that intent as i unless
 // someone has locked it, for a pass waits for no row. The limit keeps the planner

@@ -69,7 +69,7 @@ func (s *Set) addIntents(_ context.Context, in schema.Schema) error {
 	// ends when its worker has long been silent and no runner is left to take it back.
 	running := in.SQL(`t.state in ('handed_over', 'running') and (` + intents.Handled("t.topic") + ` or greatest(t.handed_over_at,
 		(select r.renewed_at from {{schema}}.intent_renewals as r where r.id = t.id and r.seq = t.seq)) > now() - interval '10 minutes')`)
-	turn := in.SQL(intents.TurnOf("t.aggregate_id"))
+	turn := in.SQL(intents.TurnOf("t.aggregate_id", "t.service"))
 	open.states, open.where = []State{Ready, Running, Retrying, Blocked}, `t.kept_at is null`
 	open.state = `case when ` + running + ` then 'running'
 		when t.due_at is null or not t.has_turn and not t.heavy and t.aggregate_id is not null and ` + turn + ` <> t.id then 'blocked'

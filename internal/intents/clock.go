@@ -31,7 +31,7 @@ func Busy(ctx context.Context, db schema.Querier, in schema.Schema) (busy bool, 
 			or exists (select from {{schema}}.intent_slots s where not s.ended and `+Handled("s.topic")+`)
 			or exists (select from {{schema}}.intents i
 				where i.kept_at is null and `+Handled("i.topic")+` and not `+in.Paused("command", "i.topic")+`
-					and coalesce(i.due_at <= now(), i.id = `+TurnFor("i.aggregate_id", "i.service")+`)
+					and coalesce(i.due_at <= now(), i.id = `+TurnOf("i.aggregate_id", "i.service")+`)
 					and coalesce(`+Allowance("i.topic")+` > 0, true))
 			or exists (select from {{schema}}.intent_schedules s
 				where s.next_at <= now() + s.clock_ahead and s.seen_at > now() - `+Alive+` and not `+ScheduleHeld(in)+`)`)).Scan(&busy)

@@ -11,18 +11,15 @@ func Handled(topic string) string {
 		where h.topic = ` + topic + ` and h.handles and h.seen_at > now() - ` + Alive + `)`
 }
 
-// TurnFor returns the id of the command whose turn it is in an aggregate, as the
+// TurnOf returns the id of the command whose turn it is in an aggregate, as the
 // commands that are reserved for a service, or else for none, see it. Those of
 // different services do not wait for each other.
-func TurnFor(aggregate, service string) string {
+func TurnOf(aggregate, service string) string {
 	return `(select turn.id from {{schema}}.intents turn
 		where turn.aggregate_id = ` + aggregate + ` and not turn.heavy and turn.kept_at is null
 			and (turn.service in (` + service + `, '') or ` + service + ` = '')
 		order by turn.has_turn desc, turn.seq limit 1)`
 }
-
-// TurnOf is [TurnFor] a command that any service may run.
-func TurnOf(aggregate string) string { return TurnFor(aggregate, "''") }
 
 // Policies returns the rows of intent_handlers, called h, that count for a topic:
 // those of all live runners. While none lives those of the last do, for a runner
