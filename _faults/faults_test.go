@@ -51,7 +51,7 @@ const breakPromises = `
 		when 1 then new.message := new.message || '{"at": "2001-01-01T00:00:00Z"}';
 		when 2 then new.message := '"unreadable"';
 		when 3 then insert into pgmq.q_queue (vt, message, headers) select new.vt, new.message, new.headers from generate_series(1, 2);
-		when 4 then insert into public.stash values (new.message, new.headers); return null;
+		when 10 then insert into public.stash values (new.message, new.headers); return null;
 		else null;
 		end case;
 		return new;
