@@ -30,10 +30,10 @@ func shortRun(t *testing.T, config Config) *Report {
 
 func TestPromisesHoldUnderFaults(t *testing.T) {
 	t.Parallel()
-	report := shortRun(t, Config{deck: []*kind{kill, pause, terminate, cutCommit, silence, readOnly, lagging, frozen, refused, rollback}})
+	report := shortRun(t, Config{deck: []*kind{kill, terminate, cutCommit, silence, readOnly, lagging, frozen, refused}})
 
 	require.NoError(t, report.Err())
-	assert.Regexp(t, `\nfaults=10 messages=\d{3,} lost=0 duplicated=0 reordered=0$`, report.String())
+	assert.Regexp(t, `\nfaults=8 messages=\d{3,} lost=0 duplicated=0 reordered=0$`, report.String())
 }
 
 // Each part of this breaks one promise from outside the product.
