@@ -6,10 +6,13 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/pgmill/pgmill/internal/consumer"
 	"github.com/pgmill/pgmill/internal/entries"
 	"github.com/pgmill/pgmill/internal/failure"
+	"github.com/pgmill/pgmill/internal/schema"
 )
 
 // Replay says which past events one service is to get.
@@ -20,7 +23,8 @@ type Replay struct {
 	Topics []string
 	// Handlers alone get the events. By default each event goes to the handlers that
 	// were added after it was published, so that the others see nothing twice. In
-	// either case the inbox drops an event that a handler has applied.
+	// either case the inbox drops an event that a handler has applied. They must be
+	// named for events from before the schema began to record handlers.
 	Handlers []string
 	// Since and Before bound when the events were published.
 	Since, Before time.Time
@@ -48,6 +52,10 @@ func (a *Admin) Replay(ctx context.Context, r Replay, progress func(Result)) (to
 		return total, err
 	}
 	topics := slices.Sorted(maps.Keys(handlers))
+	recorded, err := r.recordedSince(ctx, set, to)
+	if err != nil {
+		return total, err
+	}
 
 	var batch []entries.Copy
 	size := 0
@@ -68,12 +76,16 @@ func (a *Admin) Replay(ctx context.Context, r Replay, progress func(Result)) (to
 	if err != nil {
 		return total, err
 	}
-	for e, err := range set.History(ctx, Filter{Since: r.Since, AsOf: now}, topics) {
+	for e, err := range set.History(ctx, to, Filter{Since: r.Since, AsOf: now}, topics) {
 		if err != nil {
 			return total, err
 		}
 		if e.Created.Before(r.Since) || !r.Before.IsZero() && !e.Created.Before(r.Before) {
 			continue
+		}
+		if e.Created.Before(recorded) {
+			return total, failure.Config("Handlers", "must be named, because it is not known which of them had the events from before %s, when pgmill began to record handlers",
+				recorded.UTC().Format(time.RFC3339))
 		}
 		only := r.recipients(handlers[e.Topic], e.Created)
 		if only == nil && handlers[e.Topic] != nil {
@@ -89,6 +101,24 @@ func (a *Admin) Replay(ctx context.Context, r Replay, progress func(Result)) (to
 	}
 	err = flush()
 	return total, err
+}
+
+// recordedSince returns when the service's schema began to record handlers, or zero
+// if the replay does not go by that record. Every handler seems newer than an event
+// from before then, also one that has had it.
+func (r Replay) recordedSince(ctx context.Context, set *entries.Set, to entries.Service) (time.Time, error) {
+	if len(r.Handlers) > 0 || to.Schema == "" {
+		return time.Time{}, nil
+	}
+	in, err := schema.Parse(to.Schema)
+	if err != nil {
+		return time.Time{}, err
+	}
+	found, err := entries.Select[struct{ At time.Time }](ctx, set, in.SQL(`select min(applied_at) from {{schema}}.migrations where version >= 8`))
+	if err != nil {
+		return time.Time{}, err
+	}
+	return found[0].At, nil
 }
 
 // recipients returns those of a topic's handlers that an event goes to.
@@ -132,6 +162,10 @@ func (r Replay) find(ctx context.Context, set *entries.Set) (to entries.Service,
 	chosen := func(list []string, item string) bool { return len(list) == 0 || slices.Contains(list, item) }
 	var names []string
 	for _, h := range handlers {
+		// A broadcast is news, so the past is not relayed unless that is asked for.
+		if len(r.Handlers) == 0 && strings.HasPrefix(h.Name, consumer.RelayPrefix) {
+			continue
+		}
 		if h.owned == (owned{to.Schema, to.Name}) && !h.Gone && chosen(r.Topics, h.Topic) && chosen(r.Handlers, h.Name) {
 			byTopic[h.Topic], names = append(byTopic[h.Topic], h.Handler), append(names, h.Name)
 		}

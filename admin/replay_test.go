@@ -119,3 +119,48 @@ func TestServicesShowWhoRunsWhatAndWhatWaitsForThem(t *testing.T) {
 		assert.ErrorIs(t, w.RemoveDestination(t.Context(), s.Destinations[0]), admin.ErrNotFound)
 	})
 }
+
+// recordHandlers records services on a transport, each with the same new handlers of topic t.
+func (w world) recordHandlers(transportName string, services, handlers []string) {
+	w.Exec(`insert into pgmill.services (name, transport, key_header) select unnest($1::text[]), $2::text, ''`, services, transportName)
+	w.Exec(`insert into pgmill.handlers (service, topic, handler)
+		select service, 't', handler from unnest($1::text[]) as service, unnest($2::text[]) as handler`, services, handlers)
+}
+
+// sent keeps a delivered event of topic t, whose id is its writer's name.
+func (w world) sent(writers ...string) {
+	w.Exec(`insert into pgmill.outbox_sent (id, created_at, service, topic, headers, payload)
+		select n, now(), writer, 't', jsonb_build_object('messageId', writer), '{}' from unnest($1::text[]) with ordinality as w (writer, n)`, writers)
+}
+
+func TestReplayKeepsALocalServicesEventsToItself(t *testing.T) {
+	w := newWorld(t, transport.Local)
+	w.sent("north", "south", "shop")
+	w.recordHandlers(transport.Local, []string{"north", "south"}, []string{"totals"})
+	w.recordHandlers(transport.SQL, []string{"reports"}, []string{"totals"})
+	for service, want := range map[string]string{"north": "north", "reports": "shop"} {
+		must(w.Replay(t.Context(), admin.Replay{Service: service}, nil))
+		assert.Equal(t, []string{want}, idsOf(w.all(admin.Filter{Place: service})))
+	}
+}
+
+func TestReplayBroadcastsNothingAgain(t *testing.T) {
+	w := newWorld(t, transport.Local)
+	w.sent("shop")
+	w.recordHandlers(transport.Local, []string{"shop"}, []string{"totals", "pgmill.broadcast.t"})
+	must(w.Replay(t.Context(), admin.Replay{Service: "shop"}, nil))
+	var only string
+	require.NoError(t, w.Pool.QueryRow(t.Context(), `select headers->>'pgmill-only' from pgmill.queue`).Scan(&only))
+	assert.Equal(t, "totals", only)
+}
+
+func TestReplayOfEventsFromBeforeTheUpgradeNeedsItsHandlersNamed(t *testing.T) {
+	w := newWorld(t, transport.Local)
+	w.sent("shop")
+	w.Exec(`update pgmill.migrations set applied_at = now() where version >= 8`)
+	w.recordHandlers(transport.Local, []string{"shop"}, []string{"charge", "totals"})
+	_, err := w.Replay(t.Context(), admin.Replay{Service: "shop"}, nil)
+	require.ErrorIs(t, err, pgmill.ErrConfig)
+	assert.Empty(t, w.all(admin.Filter{}))
+	assert.Equal(t, admin.Result{Changed: 1}, must(w.Replay(t.Context(), admin.Replay{Service: "shop", Handlers: []string{"totals"}}, nil)))
+}

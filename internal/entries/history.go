@@ -34,11 +34,11 @@ func (s *Set) Originals() *Set {
 	return &narrowed
 }
 
-// History yields the delivered messages of some topics that are still kept
-// anywhere, oldest first. Each table's own order is kept. A message that several
-// have comes once, unless its copies are very far apart. An error ends it, since
-// going on would leave a gap.
-func (s *Set) History(ctx context.Context, f Filter, topics []string) iter.Seq2[Entry, error] {
+// History yields the delivered messages of some topics that are still kept anywhere
+// and may reach a service, oldest first. Each table's own order is kept. A message
+// that several have comes once, unless its copies are very far apart. An error ends
+// it, since going on would leave a gap.
+func (s *Set) History(ctx context.Context, to Service, f Filter, topics []string) iter.Seq2[Entry, error] {
 	f.States, f.WithMessage, f.topics = []State{Done, Dead}, true, topics
 	return func(yield func(Entry, error) bool) {
 		scans, err := s.Originals().scans(f, &budget{}, false)
@@ -66,7 +66,7 @@ func (s *Set) History(ctx context.Context, f Filter, topics []string) iter.Seq2[
 			})
 			e := next[first][0]
 			next[first] = next[first][1:]
-			if id := e.Topic + "\x00" + e.MessageID; !recent[id] && !older[id] {
+			if id := e.Topic + "\x00" + e.MessageID; !recent[id] && !older[id] && s.reaches(e, to) {
 				if recent[id] = true; len(recent) == remembered {
 					recent, older = map[string]bool{}, recent
 				}
@@ -76,6 +76,20 @@ func (s *Set) History(ctx context.Context, f Filter, topics []string) iter.Seq2[
 			}
 		}
 	}
+}
+
+// reaches reports whether an event may go to a service. One on the local transport
+// neither gives events to others nor gets theirs.
+func (s *Set) reaches(e Entry, to Service) bool {
+	const local = "local"
+	if e.Store != Outbox || e.Schema == to.Schema && cmp.Or(e.Service, to.Name) == to.Name {
+		return true
+	}
+	if i := slices.IndexFunc(s.Services, func(v Service) bool { return v.Schema == e.Schema && v.Name == e.Service }); i >= 0 {
+		return to.Transport != local && s.Services[i].Transport != local
+	}
+	// A service's outbox need not be in the schema of its record.
+	return to.Transport != local || e.Service == to.Name
 }
 
 // Copy is a past event for one service. If Only is set, just those handlers get it.
