@@ -13,7 +13,7 @@ import (
 	"github.com/pgmill/pgmill/internal/sidepool"
 )
 
-// ErrServed means that a destination cannot be removed, because a running forwarder has it.
+// ErrServed means that a destination or a queue cannot be retired, because a running instance has it.
 var ErrServed = destinations.ErrServed
 
 // Destination is somewhere that an outbox's rows must go.

@@ -118,7 +118,7 @@ func (a *Admin) Bindings(ctx context.Context) (map[string][]string, error) {
 
 // ReleaseQueue forgets which service reads a pgmq queue, and removes the bindings
 // that pgmill made for it. It is for a service that is gone for good. The queue
-// keeps its messages.
+// keeps its messages. While a replica of the service runs, the error is [ErrServed].
 func (a *Admin) ReleaseQueue(ctx context.Context, name string) error {
 	set, err := a.open(ctx, Filter{Store: Queue})
 	if err != nil {
@@ -127,6 +127,14 @@ func (a *Admin) ReleaseQueue(ctx context.Context, name string) error {
 	i := slices.IndexFunc(set.Queues, func(q entries.PGMQQueue) bool { return q.String() == name })
 	if i < 0 {
 		return notFound(set, "pgmq queue", name)
+	}
+	var errs []error
+	running, err := entries.FromEach[owned](ctx, set, &errs, `select {{name}}, name from {{schema}}.services
+		where pgmq_queue = $1::text and name in (select service from {{schema}}.replicas where `+isAlive+`)`, name)
+	if err := errors.Join(append(errs, err)...); err != nil {
+		return err
+	} else if len(running) > 0 {
+		return fmt.Errorf("%w: service %.100q is running, and would miss events; stop it first", ErrServed, running[0].Service)
 	}
 	side := sidepool.Open(a.pool)
 	defer side.Close()

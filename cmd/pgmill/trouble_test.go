@@ -128,7 +128,9 @@ func TestDoctorNamesASubscriptionThatThePublishersCannotReach(t *testing.T) {
 	t.Parallel()
 	o := migrated(t)
 	billing := o.withConfig("service: billing")
-	billing.deploy("signed-up", nil)()
+	stop := billing.deploy("signed-up", nil)
+	assert.Contains(t, o.expect(exitFailed, "queues release --yes billing").log, "is running")
+	stop()
 	accounts := o.withConfig("service: accounts\npgmq: {publisher: {queue: accounts}}")
 	assert.Regexp(t, `warn +routes +service "billing" .* "signed-up"`, accounts.expect(exitFailed, "doctor --strict").out)
 

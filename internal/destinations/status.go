@@ -18,7 +18,7 @@ import (
 // The reasons for which a destination is not removed.
 var (
 	ErrUnknown = errors.New("pgmill: no such destination is recorded")
-	ErrServed  = errors.New("pgmill: a running forwarder has the destination")
+	ErrServed  = errors.New("pgmill: a running instance still has it")
 )
 
 // Status is how a recorded destination stands.
