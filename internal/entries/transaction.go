@@ -14,9 +14,10 @@ import (
 )
 
 // The settings go with the begin, because even preparing a statement waits for a
-// locked table. They leave the planner nothing but indexes.
+// locked table. They leave the planner nothing but indexes. Positions have times
+// as text, which only the ISO style writes without a slash.
 const (
-	settings = sidepool.Settings + `, ` + sidepool.ObeyPolicies + `; set local idle_in_transaction_session_timeout = '1min'; `
+	settings = sidepool.Settings + `, ` + sidepool.ObeyPolicies + `; set local datestyle = iso; set local idle_in_transaction_session_timeout = '1min'; `
 	lookSQL  = `begin isolation level read committed, read only; ` + settings + `set local lock_timeout = '250ms'; set local statement_timeout = '20s'`
 	writeSQL = `begin isolation level read committed; ` + settings + `set local lock_timeout = '2s'; set local statement_timeout = '2min'`
 )

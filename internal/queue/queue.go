@@ -47,7 +47,8 @@ func Plain(s schema.Schema, service string) Queue {
 	}
 }
 
-var escapes = strings.NewReplacer(`\`, `\\`, `'`, `''`)
+// Braces are escaped so that nothing in a literal is taken for a {{placeholder}}.
+var escapes = strings.NewReplacer(`\`, `\\`, `'`, `''`, `{{`, `{\x7b`)
 
 // Literal quotes text for a statement that is built once and cannot take it as
 // an argument.
