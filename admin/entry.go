@@ -26,13 +26,14 @@ type (
 	//	States, Refs           any of these; nil States means all but Done, and an empty list matches nothing
 	//	Store, Schema, Place, Service, MessageID, Topic, Key, Handler
 	//	                       the entry's field, exactly
+	//	Owner                  a service: its entries, and those of none
 	//	CausedBy               the id of the message whose handler published it
 	//	Group                  the ID of a failure Group
 	//	Reason, Payload        a part of the reason, or of the payload
 	//	Search                 a part of the message id, key, topic or reason, in any case
 	//	Since, Before, OlderThan
 	//	                       bound the entry's At
-	//	AsOf                   leaves out what was stored or set aside since; see Count.At
+	//	AsOf                   leaves out what was stored or set aside since, or has grown old enough since; see Count.At
 	//	Cursor, Limit, NewestFirst, WithMessage
 	//	                       for listings: the last page's Next, and 100 entries by default
 	//

@@ -171,7 +171,7 @@ func TestOddRowsBreakNothing(t *testing.T) {
 		insert into pgmq.q_shop (read_ct, enqueued_at, vt, headers, message) select n % 2, at, at, headers, headers from odd;
 		insert into pgmq.a_shop (msg_id, enqueued_at, archived_at, vt, headers) select 100 + n, at, at, at, headers from odd;
 		insert into pgmill.outbox (created_at, due_at, topic, headers, payload, progress) select at, at, '', coalesce(headers, '1'), '', headers from odd;
-		insert into pgmill.destinations (service, name, slot, address, key_header) values ('', 'default', 'default', '', 'it''s');
+		insert into pgmill.destinations (service, name, slot, address, key_header) values ('', 'default', 'default', '', 'it''s {{lane}}');
 		insert into pgmill.intents (recorded_at, due_at, heavy, id, topic, metadata, payload) select at, at, false, n, 't', coalesce(headers, '1'), '' from odd;
 		insert into pgmill.sql_messages (uuid, topic, created_at, metadata) select '', 't', at, headers::json from odd union all select '', 't', now(), '{"a": "\u0000"}'`)
 	all := w.all(admin.Filter{States: admin.States(), WithMessage: true})
@@ -214,4 +214,24 @@ func TestLogsBacklogAndUnroutedMessagesAreShown(t *testing.T) {
 
 	w.Applying("h", w.Topic, "other", w.Other).Consume()
 	w.await(map[string]admin.State{})
+}
+
+func TestAgeIsMeasuredFromWhenTheOperatorAgreed(t *testing.T) {
+	w := newWorld(t, transport.Local)
+	w.bury(2)
+	w.Exec(`update pgmill.queue_archive set archived_at = now() - msg_id * interval '90 minutes'`)
+	f := admin.Filter{OlderThan: time.Hour, AsOf: time.Now().Add(-time.Hour)}
+	assert.Equal(t, admin.Result{Changed: 1}, w.apply(admin.Discard, f))
+	assert.Equal(t, []string{"m1"}, idsOf(w.all(admin.Filter{})))
+}
+
+func TestTimersArePagedInAnyDateStyle(t *testing.T) {
+	w := newWorld(t, transport.PGMQQueue)
+	w.scatter()
+	config := w.Pool.Config()
+	config.ConnConfig.RuntimeParams["datestyle"] = "SQL, DMY"
+	pool := must(pgxpool.NewWithConfig(t.Context(), config))
+	defer pool.Close()
+	timers, _ := w.pages(must(admin.New(t.Context(), pool, admin.Config{})), admin.Filter{States: []admin.State{admin.Scheduled}, Limit: 2})
+	assert.Len(t, timers, 3)
 }

@@ -126,9 +126,6 @@ func (r *request) agreed(ctx context.Context, v verb, f admin.Filter) (_ admin.F
 	if f.AsOf, err = r.moment("asof"); err != nil {
 		return f, err
 	}
-	if f.OlderThan > 0 && !f.AsOf.IsZero() {
-		f.AsOf = f.AsOf.Add(-f.OlderThan) // What has grown old enough since was not counted.
-	}
 	if !v.Deletes() || r.Param("most") == "" {
 		return f, nil
 	}

@@ -221,3 +221,28 @@ func TestInterruptAtTheQuestionChangesNothing(t *testing.T) {
 	assert.Equal(t, exitInterrupted, got.code)
 	assert.Len(t, o.list("dead"), 1)
 }
+
+func TestCancelStopsIfMoreHaveComeIntoTheStateThanWereAgreed(t *testing.T) {
+	t.Parallel()
+	o := migrated(t)
+	const fail = `update pgmq.q_shop set read_ct = 1, vt = now() + interval '1 hour', headers = '{"pgmill-settled": "1"}'`
+	o.sql(`select pgmq.create('shop'); select pgmq.send('shop', '{}') from generate_series(1, 5); ` + fail + ` where msg_id = 1`)
+	o.keyboard = typing(func() string {
+		_, err := o.pool.Exec(t.Context(), fail)
+		assert.NoError(t, err)
+		return "y\n"
+	})
+	assert.Contains(t, o.expect(exitFailed, "cancel --state retrying").log, "5 messages match by now")
+	assert.Equal(t, 5, o.count("pgmq.q_shop"))
+}
+
+func TestConfigSparesOtherServicesOfItsSchema(t *testing.T) {
+	t.Parallel()
+	o := migrated(t)
+	o.sql(`create view owners as select unnest(array['', 'billing', 'shipping']) as name;
+		insert into pgmill.outbox (service, topic, headers, payload) select name, 't', '{}', '' from owners;
+		insert into pgmill.intent_timers (due_at, recorded_at, heavy, awaited, id, topic, metadata, payload)
+			select now() + interval '1 day', now(), false, false, name || '/1', 't', jsonb_build_object('intentService', nullif(name, '')), '' from owners`)
+	assert.Equal(t, "Cancelled 4 messages.\n", o.withConfig("service: billing").ok("cancel --all --yes"))
+	assert.Len(t, o.list("", "--service", "shipping"), 2)
+}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,6 +63,13 @@ func (c changing) change(ctx context.Context, e *env, k kind, v admin.Verb, past
 	} else if err := y.confirm(ctx, e.terminal, fmt.Sprintf("delete %s from %s for good%s", counted(chosen, s.noun), listed(places),
 		when(uncounted != nil, fmt.Sprintf(", and any that could not be counted (%s)", listed(uncounted))))); err != nil {
 		return err
+	} else if !y.Yes {
+		// While the operator thought, older entries may have come into a chosen state.
+		if n, _, _, err := s.count(ctx); err != nil {
+			return err
+		} else if n > chosen {
+			return fmt.Errorf("%s match by now, not %d, so nothing was changed", counted(n, s.noun), chosen)
+		}
 	}
 
 	var changed atomic.Int64
@@ -90,7 +98,7 @@ func (c changing) change(ctx context.Context, e *env, k kind, v admin.Verb, past
 }
 
 // count counts the entries and names their places, and the tables that it cannot read.
-// It leaves what is stored or set aside from now on out of the search.
+// It leaves what is stored or set aside after the first count out of the search.
 func (s *search) count(ctx context.Context) (total int64, places, uncounted []string, err error) {
 	defer s.progress(func() string { return "Counting" })()
 	for i, f := range s.filters {
@@ -98,7 +106,7 @@ func (s *search) count(ctx context.Context) (total int64, places, uncounted []st
 		if err != nil {
 			return 0, nil, nil, err
 		}
-		s.filters[i].AsOf = o.At
+		s.filters[i].AsOf = cmp.Or(f.AsOf, o.At)
 		for _, p := range o.Places {
 			for _, n := range p.Counts {
 				total, places = total+n, append(places, placeName(p))

@@ -128,15 +128,19 @@ func (s *search) confine(ctx context.Context, f admin.Filter, k kind) error {
 	} else if len(schemas) == 0 {
 		schemas = []string{""}
 	}
+	// Services may share a schema.
+	f.Owner = cmp.Or(s.config.Forwarder.Service, s.config.Service)
 	for _, schema := range schemas {
 		add(admin.Outbox, schema, "")
 		if s.config.Transport == transport.SQL {
 			add(admin.Log, schema, "")
 		}
 	}
+	f.Owner = ""
 	if add(admin.Queue, "", queue); s.onPGMQ() && queue != "" && f.Place == "" {
 		add(admin.Queue, "", pgmq.Unrouted.String())
 	}
+	f.Owner = cmp.Or(s.config.Intents.Service, s.config.Service)
 	for _, schema := range schemas {
 		add(admin.Intents, schema, "")
 	}

@@ -98,14 +98,18 @@ type counter struct {
 
 func (s *Set) tally(ctx context.Context, f Filter, failures bool) (Tally, error) {
 	f.NewestFirst = false
+	at, err := s.Now(ctx)
+	if err != nil {
+		return Tally{}, err
+	}
+	if f.OlderThan != 0 {
+		f.AsOf = cmp.Or(f.AsOf, at) // A change that follows measures ages from the same moment.
+	}
 	scans, err := s.scans(f, s.newBudget(), true)
 	if err != nil {
 		return Tally{}, err
 	}
-	t, c := Tally{Errors: s.errorsFor(f)}, &counter{failures: failures, buckets: map[Class]Bucket{}}
-	if t.At, err = s.Now(ctx); err != nil {
-		return Tally{}, err
-	}
+	t, c := Tally{At: at, Errors: s.errorsFor(f)}, &counter{failures: failures, buckets: map[Class]Bucket{}}
 	err = s.inTurns(ctx, scans, &t.Errors, func(sc *scan) error {
 		return s.look(ctx, func(tx pgx.Tx) error {
 			return sc.step(ctx, tx, func() (string, error) {

@@ -21,6 +21,8 @@ type Filter struct {
 	Store                          Store
 	Schema, Place, Service         string
 	MessageID, Topic, Key, Handler string
+	// Owner leaves out the entries of other services. Unlike Service, it keeps those of none.
+	Owner string
 	// CausedBy is the id of the message whose handler published this one.
 	CausedBy string
 	// Group is the ID of a failure group.
@@ -30,12 +32,12 @@ type Filter struct {
 	// message id, key, topic or reason, in any case.
 	Reason, Payload, Search string
 
-	// Since and Before bound the entry's At, and so does OlderThan, by the
-	// database's clock.
+	// Since and Before bound the entry's At, and so does OlderThan, which
+	// is measured from AsOf or else by the database's clock.
 	Since, Before time.Time
 	OlderThan     time.Duration
 	// AsOf leaves out what was stored or set aside between then and now. With the
-	// At of a Count, a change touches no more than an operator has agreed to.
+	// At of a Count, a change spares what arrives while an operator decides.
 	AsOf time.Time
 
 	// The rest concern listings alone. Cursor is the Next of the page before, and
@@ -123,7 +125,7 @@ func (f Filter) where(t *table, p *params) string {
 		}
 	}
 	for _, text := range []struct{ value, condition string }{
-		{f.Place, `place = ?`}, {f.Service, `service = ?`}, {f.Key, `key = ?`},
+		{f.Place, `place = ?`}, {f.Service, `service = ?`}, {f.Owner, `service in ('', ?)`}, {f.Key, `key = ?`},
 		{f.Topic, `? in (topic, name)`}, {f.Handler, `handler = ?`}, {f.CausedBy, `cause = ?`},
 		{f.Reason, `strpos(reason, ?) > 0`},
 		{f.Search, `strpos(lower(concat_ws(E'\n', message_id, key, topic, reason) collate "default"), lower(?)) > 0`},
@@ -147,6 +149,7 @@ func (f Filter) where(t *table, p *params) string {
 	add(f.Payload != "", `position(? in payload) > 0`, []byte(f.Payload), "bytea")
 	add(!f.Since.IsZero(), `at >= ?`, f.Since, "timestamptz")
 	add(!f.Before.IsZero(), `at < ?`, f.Before, "timestamptz")
+	add(f.OlderThan != 0 && !f.AsOf.IsZero(), `at < ?`, f.AsOf.Add(-f.OlderThan), "timestamptz")
 	add(f.OlderThan != 0, `at < now() - ? * interval '1 microsecond'`, f.OlderThan.Microseconds(), "bigint")
 	add(!f.AsOf.IsZero(), `(at <= ? or at > clock_timestamp())`, f.AsOf, "timestamptz")
 	return strings.Join(all, " and ")
