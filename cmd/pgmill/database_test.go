@@ -73,6 +73,15 @@ func TestPruneDeletesOnlyOldFinishedWorkOfTheKindNamed(t *testing.T) {
 	assert.Len(t, o.list("dead"), 1)
 }
 
+func TestPruneWithAConfigLeavesOtherServicesTheirMarks(t *testing.T) {
+	t.Parallel()
+	o := migrated(t)
+	o.sql(`insert into pgmill.inbox (consumer, message_id, applied_at, services)
+		select 'c', name, now() - interval '1 day', array[name] from unnest(array['billing', 'shipping']) as name`)
+	assert.Contains(t, o.withConfig("service: billing").ok("prune inbox --yes --older-than 1h"), "Deleted 1 ")
+	assert.Equal(t, 1, o.count(`pgmill.inbox where message_id = 'shipping'`))
+}
+
 func TestDoctorFindsOldSchemasLongTransactionsAndBloat(t *testing.T) {
 	t.Parallel()
 	o := migrated(t)

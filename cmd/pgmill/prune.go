@@ -39,7 +39,7 @@ var pruners = map[string]pruner{
 		return outbox.PruneSent(ctx, older)
 	}},
 	"inbox": {"inbox mark", ", after which a repeat of their messages is applied again", func(ctx context.Context, e *env, schema string, older time.Duration) (int64, error) {
-		inbox, err := inboxmiddleware.NewInbox(e.pool, inboxmiddleware.Config{Schema: schema}, nil)
+		inbox, err := inboxmiddleware.NewInbox(e.pool, inboxmiddleware.Config{Schema: schema, Service: cmp.Or(e.config.Inbox.Service, e.config.Service)}, nil)
 		if err != nil {
 			return 0, err
 		}
