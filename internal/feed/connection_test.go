@@ -206,3 +206,23 @@ func TestTroubleSeesARestartAndAServerThatIsDownBehindAPooler(t *testing.T) {
 	require.NoError(t, server.Start(t.Context()))
 	testenv.Eventually(t, "the trouble is over", func() bool { return side.Trouble(t.Context(), time.Now()) == nil })
 }
+
+func TestRecoveryIsLoggedOnlyOnceTheDatabaseIsBack(t *testing.T) {
+	t.Parallel()
+	proxy, err := testenv.StartProxy(testenv.URL(t))
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, proxy.Close()) })
+	logger := testenv.Logger(t)
+	sub, err := pgmqpubsub.NewSubscriber(testenv.Connect(t, proxy.URL()), pgmqpubsub.SubscriberConfig{}, logger)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, sub.Close()) })
+	_, err = sub.Subscribe(t.Context(), "orders")
+	require.NoError(t, err)
+
+	proxy.Cut()
+	testenv.Eventually(t, "the outage is logged", func() bool { return logger.Has("Cannot fetch messages") })
+	time.Sleep(time.Second) // Time for several more tries.
+	assert.False(t, logger.Has("Can fetch messages again"))
+	proxy.Resume()
+	testenv.Eventually(t, "the recovery is logged", func() bool { return logger.Has("Can fetch messages again") })
+}

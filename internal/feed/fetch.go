@@ -49,7 +49,10 @@ func (r *fetcher[T]) run(waker Waker) {
 		next, err := r.step(r.life, waker)
 		signals, kicks := waker.Signals(), r.fetchKick
 		if err == nil {
-			outage.Over()
+			// Not every step asks the database, but a scan has.
+			if r.cost > 0 {
+				outage.Over()
+			}
 		} else if r.startOver(false); r.life.Err() == nil {
 			if r.Repair != nil {
 				r.Repair(r.life, err)
