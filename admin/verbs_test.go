@@ -186,11 +186,12 @@ func TestPausedDestinationWaitsAcrossRestarts(t *testing.T) {
 }
 
 func (s *stage) runCommands() (runner *intentstore.Runner, stop func()) {
-	runner = must(intentstore.NewRunner(s.Pool, intentstore.Config{}, testenv.Logger(s.T)))
+	runner = must(intentstore.NewRunner(s.Pool, intentstore.Config{Service: s.Service}, testenv.Logger(s.T)))
 	router := must(message.NewRouter(message.RouterConfig{}, nil))
 	router.AddConsumerHandler("h", s.Topic, runner, runner.Handler(func(msg *message.Message) error { return s.handle(msg.Context(), msg.UUID) }))
 	stop = s.run(router.Run, runner.Close)
 	testenv.Eventually(s.T, "the command to be handled", func() bool { return len(must(s.Commands(s.T.Context()))) == 1 })
+	s.Await(`select bool_and(service = $1::text) from pgmill.intent_handlers`, s.Service)
 	return runner, stop
 }
 

@@ -92,8 +92,8 @@ func (r *Runner) isHeavy(topic string) bool {
 }
 
 const registerSQL = `
-	insert into {{schema}}.intent_handlers (runner, topic, handles, max_attempts, max_running, rate, per)
-	select $1::text, topic, handles, nullif(attempts, 0), nullif(running, 0), nullif(rate, 0),
+	insert into {{schema}}.intent_handlers (runner, service, topic, handles, max_attempts, max_running, rate, per)
+	select $1::text, $8::text, topic, handles, nullif(attempts, 0), nullif(running, 0), nullif(rate, 0),
 		case when rate > 0 then per * interval '1 microsecond' end
 	from unnest($2::text[], $3::boolean[], $4::bigint[], $5::bigint[], $6::bigint[], $7::bigint[])
 		as t (topic, handles, attempts, running, rate, per)
@@ -132,6 +132,6 @@ func (r *Runner) register(ctx context.Context) error {
 	}
 	b := sidepool.NewBatch()
 	r.store.requireVisible(b)
-	_, err := r.store.write(briefly(ctx), b, registerSQL, r.id, topics, handles, attempts, running, rates, periods)
+	_, err := r.store.write(briefly(ctx), b, registerSQL, r.id, topics, handles, attempts, running, rates, periods, r.config.Service)
 	return err
 }

@@ -21,7 +21,8 @@ type Filter struct {
 	Store                          Store
 	Schema, Place, Service         string
 	MessageID, Topic, Key, Handler string
-	// Owner leaves out the entries of other services. Unlike Service, it keeps those of none.
+	// Owner leaves out the entries of other services. Unlike Service, it keeps those of
+	// none, and the commands that the owner has sent under an id of its own.
 	Owner string
 	// CausedBy is the id of the message whose handler published this one.
 	CausedBy string
@@ -125,13 +126,18 @@ func (f Filter) where(t *table, p *params) string {
 		}
 	}
 	for _, text := range []struct{ value, condition string }{
-		{f.Place, `place = ?`}, {f.Service, `service = ?`}, {f.Owner, `service in ('', ?)`}, {f.Key, `key = ?`},
+		{f.Place, `place = ?`}, {f.Service, `service = ?`}, {f.Key, `key = ?`},
 		{f.Topic, `? in (topic, name)`}, {f.Handler, `handler = ?`}, {f.CausedBy, `cause = ?`},
 		{f.Reason, `strpos(reason, ?) > 0`},
 		{f.Search, `strpos(lower(concat_ws(E'\n', message_id, key, topic, reason) collate "default"), lower(?)) > 0`},
 	} {
 		add(text.value != "", text.condition, text.value, "text")
 	}
+	owned := `service in ('', ?)`
+	if t.store == Intents {
+		owned = `(` + owned + ` or starts_with(message_id, ? || '/'))`
+	}
+	add(f.Owner != "", owned, f.Owner, "text")
 	if f.Group != "" {
 		all = append(all, groupID(t, patternSQL)+` = `+p.add(f.Group, "text"))
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/pgmill/pgmill/internal/feed"
 	"github.com/pgmill/pgmill/internal/intents"
+	"github.com/pgmill/pgmill/internal/queue"
 	"github.com/pgmill/pgmill/internal/schema"
 )
 
@@ -28,12 +29,12 @@ func IntentRef(in schema.Schema, id string) string {
 	return in.String() + "/" + id
 }
 
-func (s *Set) intentTable(in schema.Schema, name, what string) table {
+func (s *Set) intentTable(in schema.Schema, name, what, service string) table {
 	t := table{
 		title: in.String() + "." + name + what, store: Intents, schema: in.String(), prefix: in.String() + "/",
 		name: in.SQL(`{{schema}}.` + name), id: column{"id", "text"}, wakes: in.SQL(`{{schema}}.intents`),
 		columns: columns{
-			row: `t.seq`, tail: intentTail(`t.id`), place: `t.topic`, service: `t.metadata->>'` + intents.ServiceHeader + `'`, headers: `t.metadata`, messageID: `t.id`, topic: `t.topic`,
+			row: `t.seq`, tail: intentTail(`t.id`), place: `t.topic`, service: service, headers: `t.metadata`, messageID: `t.id`, topic: `t.topic`,
 			key: `t.aggregate_id`, created: `t.recorded_at`, due: `t.due_at`,
 			payload: `t.payload`, size: `octet_length(t.payload) + ` + feed.SizeOf("t.metadata"),
 		},
@@ -60,9 +61,23 @@ func (s *Set) intentTable(in schema.Schema, name, what string) table {
 	return t
 }
 
-func (s *Set) addIntents(_ context.Context, in schema.Schema) error {
+// commandService returns the SQL of the service that is to handle a command: the one
+// that it is reserved for, or else the only one that handles its topic.
+func (s *Set) commandService(ctx context.Context, in schema.Schema) (string, error) {
+	handled, err := Select[struct{ Topic, Service string }](ctx, s, in.SQL(`select topic, min(service)
+		from {{schema}}.intent_handlers where handles group by topic having min(service) = max(service)`))
+	byTopic := map[string]string{}
+	for _, h := range handled {
+		byTopic[h.Topic] = queue.Literal(h.Service)
+	}
+	return `coalesce(t.metadata->>'` + intents.ServiceHeader + `', ` + choice(`t.topic`, byTopic, `null`) + `)`, err
+}
+
+func (s *Set) addIntents(ctx context.Context, in schema.Schema) error {
 	const byID = ` where id = any($1::text[])`
-	open, kept, timers := s.intentTable(in, "intents", ""), s.intentTable(in, "intents", ", kept"), s.intentTable(in, "intent_timers", "")
+	service, err := s.commandService(ctx, in)
+	open, kept := s.intentTable(in, "intents", "", service), s.intentTable(in, "intents", ", kept", service)
+	timers := s.intentTable(in, "intent_timers", "", service)
 	remove := statement(`delete from ` + open.name + byID)
 
 	// One that was handed over may start at any moment, so it counts as running. That
@@ -105,5 +120,5 @@ func (s *Set) addIntents(_ context.Context, in schema.Schema) error {
 			from unnest($1::text[]) with ordinality as chosen (id, n) where t.id = chosen.id`),
 	}
 	s.tables = append(s.tables, &open, &kept, &timers)
-	return nil
+	return err
 }

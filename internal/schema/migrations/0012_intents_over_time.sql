@@ -58,6 +58,7 @@ create table {{schema}}.intent_schedules (
 create table {{schema}}.intent_handlers (
     topic        text collate "C",
     runner       text collate "C",
+    service      text collate "C" not null default '',
     handles      boolean not null,
     max_attempts bigint,
     max_running  bigint,
