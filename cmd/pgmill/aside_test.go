@@ -246,3 +246,28 @@ func TestConfigSparesOtherServicesOfItsSchema(t *testing.T) {
 	assert.Equal(t, "Cancelled 4 messages.\n", o.withConfig("service: billing").ok("cancel --all --yes"))
 	assert.Len(t, o.list("", "--service", "shipping"), 2)
 }
+
+func TestCommandsAreChosenByTheirHandlingServiceAndAnUnsharedID(t *testing.T) {
+	t.Parallel()
+	o := migrated(t)
+	o.sql(`insert into pgmill.services (name, transport, key_header) select unnest(array['accounts', 'billing']), 'local', '';
+		insert into pgmill.intent_handlers (topic, runner, service, handles) values ('t', 'r', 'billing', true);
+		insert into pgmill.intent_timers (due_at, recorded_at, heavy, awaited, id, topic, metadata, payload)
+			select now() + interval '1 day', now(), false, false, name || '/trial', 't', '{}', '' from pgmill.services`)
+	assert.Len(t, o.list("", "--service", "billing"), 2)
+	assert.Empty(t, o.list("", "--service", "accounts"))
+	assert.Equal(t, []string{"accounts/trial"}, o.withConfig("service: accounts").ids(""))
+	for _, line := range []string{"list", "failures", "retry"} {
+		assert.Contains(t, o.expect(exitFailed, line+" --service biling").log, "see pgmill services")
+	}
+	for _, line := range []string{"run-now trial", "cancel --yes --id trial"} {
+		assert.Contains(t, o.expect(exitUsage, line).log, "accounts/trial, billing/trial")
+	}
+	assert.Contains(t, o.expect(exitFailed, "discard --yes billing/trial").log, "it is scheduled; use pgmill cancel or run-now")
+	assert.Equal(t, "Started 1 message.\n", o.ok("run-now billing/trial"))
+
+	assert.Equal(t, "The queue billing was not paused.\n", o.ok("resume billing"))
+	assert.Equal(t, "Paused queue billing.\n", o.ok("pause billing"))
+	assert.Equal(t, "The queue billing was paused already.\n", o.ok("pause billing"))
+	assert.Equal(t, "Resumed queue billing.\n", o.ok("resume billing"))
+}

@@ -59,6 +59,9 @@ func (c changing) change(ctx context.Context, e *env, k kind, v admin.Verb, past
 		return err
 	}
 	if chosen == 0 && uncounted == nil {
+		if err := s.requireService(ctx, c.choice); err != nil {
+			return err
+		}
 		s.filters = nil
 	} else if err := y.confirm(ctx, e.terminal, fmt.Sprintf("delete %s from %s for good%s", counted(chosen, s.noun), listed(places),
 		when(uncounted != nil, fmt.Sprintf(", and any that could not be counted (%s)", listed(uncounted))))); err != nil {

@@ -8,6 +8,7 @@ import (
 	"iter"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/pgmill/pgmill/admin"
@@ -57,6 +58,9 @@ func (c choice) search(ctx context.Context, e *env, k kind, v admin.Verb, budget
 		return nil, err
 	}
 	e.adoptDeadLetters(ctx, s.admin)
+	if err := s.refuseSharedID(ctx, string(c.ID), v); err != nil {
+		return nil, err
+	}
 	if len(c.Names) > 0 {
 		err = s.resolve(ctx, texts[string](c.Names), v)
 	}
@@ -178,13 +182,70 @@ func (s *search) resolve(ctx context.Context, names []string, v admin.Verb) erro
 	find(func(f *admin.Filter) { f.Refs = names })
 	byRef := slices.Sorted(slices.Values(refs))
 	for _, name := range names {
-		if _, isRef := slices.BinarySearch(byRef, name); !isRef && !find(func(f *admin.Filter) { f.MessageID = name }) {
+		if _, isRef := slices.BinarySearch(byRef, name); isRef {
+			continue
+		}
+		if err := s.refuseSharedID(ctx, name, v); err != nil {
+			return err
+		}
+		if !find(func(f *admin.Filter) { f.MessageID = name }) {
 			missing := fmt.Errorf("no %s%s matches %.100q", s.noun, when(v != "" && s.noun == "message", fmt.Sprintf(" in the states %s", v.States())), name)
-			return errors.Join(append([]error{missing}, errs...)...)
+			return errors.Join(append([]error{missing, s.inOtherState(ctx, name, v)}, errs...)...)
 		}
 	}
 	for i := range s.filters {
 		s.filters[i].Refs = refs
 	}
 	return nil
+}
+
+// refuseSharedID keeps a verb from an id that several services have each given to a
+// command of their own.
+func (s *search) refuseSharedID(ctx context.Context, id string, v admin.Verb) error {
+	var ids []string
+	for _, f := range s.filters {
+		if id == "" || v == "" || cmp.Or(f.Store, admin.Intents) != admin.Intents {
+			continue
+		}
+		f.Store, f.MessageID = admin.Intents, id
+		page, err := s.admin.List(ctx, f)
+		if err != nil {
+			return err
+		}
+		ids = append(ids, each(page.Entries, func(e admin.Entry) string { return e.MessageID })...)
+	}
+	if ids = distinct(ids); len(ids) > 1 {
+		return usage("%.100q could be any of %s; give the one you mean, or its ref", id, listed(ids))
+	}
+	return nil
+}
+
+// inOtherState says what can be done with a named entry that a verb does not apply to.
+func (s *search) inOtherState(ctx context.Context, name string, v admin.Verb) error {
+	if v == "" {
+		return nil
+	}
+	for _, by := range []admin.Filter{{Refs: []string{name}}, {MessageID: name}} {
+		for e, err := range s.all(ctx, func(f *admin.Filter) { f.States, f.Refs, f.MessageID = nil, by.Refs, by.MessageID }) {
+			if err != nil {
+				continue
+			}
+			verbs := distinct(each([]admin.Verb{admin.Retry, admin.RunNow, admin.Cancel, admin.Discard},
+				func(v admin.Verb) string { return when(slices.Contains(v.States(), e.State), string(v)) }))
+			return fmt.Errorf("it is %s%s", e.State, when(len(verbs) > 0, "; use pgmill "+strings.Join(verbs, " or ")))
+		}
+	}
+	return nil
+}
+
+// requireService is called when nothing matches, to tell a misspelt service from a quiet one.
+func (s *search) requireService(ctx context.Context, c choice) error {
+	if c.Service == "" {
+		return nil
+	}
+	o, err := s.admin.Overview(ctx, admin.Filter{Service: string(c.Service)})
+	if err == nil && len(o.Places) == 0 {
+		err = fmt.Errorf("no queue, destination or message belongs to a service %.100q; see pgmill services", c.Service)
+	}
+	return err
 }

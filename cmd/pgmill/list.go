@@ -89,6 +89,11 @@ func (l listing) print(ctx context.Context, e *env, k kind, whole bool, text fun
 			_, _ = fmt.Fprint(e.out, cmp.Or(when(n > 1, ","), "{\n  \"entries\": ["), "\n    ", indented(entryOf(found), "    "))
 		}
 	}
+	if n == 0 && errs == nil {
+		if err := s.requireService(ctx, l.choice); err != nil {
+			return err
+		}
+	}
 	failures := []string{}
 	for _, err := range errs {
 		failures = append(failures, display.Redact(err.Error()))
@@ -208,6 +213,11 @@ func (c failuresCmd) Run(ctx context.Context, e *env) error {
 		}
 		estimated = estimated || failures.Estimated
 		e.warn(failures.Errors...)
+	}
+	if len(groups) == 0 {
+		if err := s.requireService(ctx, c.choice); err != nil {
+			return err
+		}
 	}
 	return e.result(map[string]any{"groups": groups, "estimated": estimated}, func() {
 		rows := table{{"GROUP", "COUNT", "STATE", "PLACE", "TOPIC", "HANDLER", "LAST", "ERROR"}}

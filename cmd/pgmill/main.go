@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -117,7 +118,9 @@ func report(ctx context.Context, con *terminal, err error) int {
 	}
 	// The library's errors carry the name already. Once indented, a line of
 	// foreign text cannot pass for one of the command's.
-	con.note("pgmill: %s", strings.NewReplacer("pgmill: ", "", "admin: ", "", "\n", "\n  ").Replace(err.Error()))
+	// pgx gives each try at connecting a line, which starts with a tab.
+	lines := strings.Split(strings.NewReplacer("pgmill: ", "", "admin: ", "", "\n\t", "\n").Replace(err.Error()), "\n")
+	con.note("pgmill: %s", strings.Join(slices.Compact(lines), "\n  "))
 	switch {
 	case ctx.Err() != nil:
 		return exitInterrupted

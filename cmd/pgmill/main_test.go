@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"net/url"
 	"os"
@@ -193,4 +194,11 @@ func (fullDisk) Write([]byte) (int, error) { return 0, io.ErrShortWrite }
 func TestOutputThatCannotBeWrittenIsAFailure(t *testing.T) {
 	t.Parallel()
 	assert.Equal(t, exitFailed, run(t.Context(), []string{"migrate", "sql"}, newTerminal(nil, fullDisk{}, io.Discard)))
+}
+
+func TestEachLineOfAFailureToConnectIsPlainAndSaidOnce(t *testing.T) {
+	t.Parallel()
+	var log bytes.Buffer
+	report(t.Context(), newTerminal(nil, io.Discard, &log), errors.New("failed to connect:\n\trefused\n\trefused"))
+	assert.Equal(t, "pgmill: failed to connect:\n  refused\n", log.String())
 }

@@ -21,14 +21,14 @@ type (
 )
 
 func (c pauseCmd) Run(ctx context.Context, e *env) error {
-	return c.change(ctx, e, (*admin.Admin).Pause, "Paused")
+	return c.change(ctx, e, (*admin.Admin).Pause, "Paused", "was paused already")
 }
 
 func (c resumeCmd) Run(ctx context.Context, e *env) error {
-	return c.change(ctx, e, (*admin.Admin).Resume, "Resumed")
+	return c.change(ctx, e, (*admin.Admin).Resume, "Resumed", "was not paused")
 }
 
-func (c pausing) change(ctx context.Context, e *env, do func(*admin.Admin, context.Context, admin.Pause) error, past string) error {
+func (c pausing) change(ctx context.Context, e *env, do func(*admin.Admin, context.Context, admin.Pause) error, past, needless string) error {
 	var named []admin.Pause
 	for kind, name := range map[admin.PauseKind]given{
 		admin.PauseQueue: c.Queue, admin.PauseDestination: c.Destination, admin.PauseCommand: c.Command, admin.PauseSchedule: c.Schedule,
@@ -45,11 +45,20 @@ func (c pausing) change(ctx context.Context, e *env, do func(*admin.Admin, conte
 		p.By = who.Username
 	}
 	a, err := e.admin(ctx, quickly)
-	if err == nil {
-		err = do(a, ctx, p)
-	}
 	if err != nil {
 		return err
 	}
-	return e.result(map[string]any{"kind": p.Kind, "name": p.Name}, func() { e.say("%s %s %s.", past, p.Kind, oneLine(p.Name)) })
+	before, beforeErr := a.Pauses(ctx)
+	if err := do(a, ctx, p); err != nil {
+		return err
+	}
+	after, afterErr := a.Pauses(ctx)
+	changed := beforeErr != nil || afterErr != nil || len(before) != len(after)
+	return e.result(map[string]any{"kind": p.Kind, "name": p.Name, "changed": changed}, func() {
+		if changed {
+			e.say("%s %s %s.", past, p.Kind, oneLine(p.Name))
+		} else {
+			e.say("The %s %s %s.", p.Kind, oneLine(p.Name), needless)
+		}
+	})
 }
