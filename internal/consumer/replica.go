@@ -28,6 +28,7 @@ type Replica struct {
 	Resubscribe func()
 
 	id      string
+	server  int64    // When the server that took the last renewal started.
 	dropped []string // The topics last given to Unsubscribe.
 }
 
@@ -58,7 +59,10 @@ const (
 			set seen_at = now(), gone_at = null, since = case when h.gone_at is null then h.since else now() end)
 		select exists (select from ` + added + `)`
 
-	stale     = `service = $1::text and seen_at < now() - $2::bigint * interval '1 microsecond'`
+	// The judge, $3, must itself be on record just now, and on the server $4 that it knows.
+	// A standby that has taken over may lack everyone's latest renewals.
+	stale = `service = $1::text and seen_at < now() - $2::bigint * interval '1 microsecond' and ` + sidepool.StartedSQL + ` = $4::bigint
+		and exists (select from {{schema}}.replicas where id = $3::text and seen_at > now() - $2::bigint / 2 * interval '1 microsecond')`
 	retireSQL = `with forgotten as (delete from {{schema}}.handlers where service = $1::text and gone_at < now() - interval '30 days'),
 		dead as (delete from {{schema}}.replicas where ` + stale + `)
 		update {{schema}}.handlers set gone_at = now() where gone_at is null and ` + stale + ` returning topic, handler`
@@ -84,6 +88,7 @@ func (r *Replica) renew(ctx context.Context) (changed bool, err error) {
 	b.Queue(r.Schema.SQL(renewReplicaSQL), r.Name, r.id, failure.Storable(host))
 	b.Queue(r.Schema.SQL(renewServiceSQL), r.Name, r.Transport, r.PGMQQueue, r.KeyHeader)
 	b.Queue(r.Schema.SQL(renewHandlersSQL), r.Name, topics, handlers).QueryRow(sidepool.Into(&changed))
+	b.Queue(`select ` + sidepool.StartedSQL).QueryRow(sidepool.Into(&r.server))
 	err = r.DB.Send(ctx, b)
 	return changed, err
 }
@@ -96,8 +101,9 @@ func (r *Replica) Stay(ctx context.Context) {
 	// itself been in touch for the whole time judges the others.
 	inTouch, last := time.Now(), time.Now()
 	for retry.Sleep(ctx, min(r.RetireAfter/6, 10*time.Second)) {
+		server := r.server
 		revived, err := r.renew(ctx)
-		if err != nil || time.Since(last) > r.RetireAfter/2 {
+		if err != nil || r.server != server || time.Since(last) > r.RetireAfter/2 {
 			inTouch = time.Now()
 		}
 		if last = time.Now(); err == nil && revived {
@@ -128,7 +134,7 @@ func (r *Replica) retire(ctx context.Context) error {
 	var gone []struct{ Topic, Handler string }
 	b := sidepool.NewBatch()
 	b.Queue(r.Schema.SQL(changeSQL), r.Name)
-	b.Queue(r.Schema.SQL(retireSQL), r.Name, r.RetireAfter.Microseconds()).Query(func(rows pgx.Rows) (err error) {
+	b.Queue(r.Schema.SQL(retireSQL), r.Name, r.RetireAfter.Microseconds(), r.id, r.server).Query(func(rows pgx.Rows) (err error) {
 		gone, err = pgx.CollectRows(rows, pgx.RowToStructByPos[struct{ Topic, Handler string }])
 		return err
 	})
