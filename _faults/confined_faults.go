@@ -20,7 +20,7 @@ import (
 // message all the way to the handlers, and counts those that do not as stalled.
 func (r *run) expectMoving(ctx context.Context, f fault, condition string, handlers ...string) error {
 	var began time.Time
-	var stalled []string
+	var stalled, slowest []string
 	err := await(ctx, patience, "the time", func(ctx context.Context) (bool, error) {
 		return true, r.pool.QueryRow(ctx, `select now()`).Scan(&began)
 	})
@@ -28,6 +28,7 @@ func (r *run) expectMoving(ctx context.Context, f fault, condition string, handl
 		return err
 	}
 	err = await(ctx, r.verdict, "other keys to move", func(ctx context.Context) (bool, error) {
+		slowest = stalled
 		err := r.pool.QueryRow(ctx, `select array(
 			select concat_ws(' ', service, stream, key, h) from keys k, unnest($1::text[]) as h where (`+condition+`) and not exists (
 				select from effects e where e.key = k.key and handler = h and e.version > k.version - 1000 and at > $2) order by key)`,
@@ -37,6 +38,8 @@ func (r *run) expectMoving(ctx context.Context, f fault, condition string, handl
 	if errors.Is(err, errGaveUp) && len(stalled) > 0 {
 		r.say("%s has stalled %s", f, strings.Join(stalled, ", "))
 		err = nil
+	} else if took := time.Since(began); took > 10*r.Lease {
+		r.say("%s has held up %s for %.0f s", f, strings.Join(slowest, ", "), took.Seconds())
 	}
 	r.note(func(report *Report) {
 		report.stalled += len(stalled)
