@@ -96,8 +96,11 @@ func (r *run) introduce(ctx context.Context, f fault, next release) error {
 	if err := r.replace(ctx, f, replicas-1, next); err != nil || next == 0 {
 		return err
 	}
-	return r.exec(ctx, `insert into duties select key, unnest($1::text[]), version from keys where stream = 'mixed'`,
-		[]string{next.handler(), next.destination()})
+	handlers := []string{next.handler(), next.destination()}
+	if err := r.exec(ctx, `insert into duties select key, unnest($1::text[]), version from keys where stream = 'mixed'`, handlers); err != nil {
+		return err
+	}
+	return r.expectMoving(ctx, f, `stream = 'mixed'`, handlers...)
 }
 
 // withdraw replaces the last replica of a release, once that has had its turn at the notes so far.
