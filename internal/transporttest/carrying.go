@@ -30,7 +30,7 @@ func onlyCommittedMessagesArrive(t *testing.T, w *World) {
 	w.AwaitEffects("book", "first", "last")
 }
 
-func duplicatesAreAppliedOnce(t *testing.T, w *World) {
+func duplicatesAreAppliedOnce(_ *testing.T, w *World) {
 	w.Open(w.Service).On(w.Topic, Apply("book"), w.Inbox.Middleware("book")).Start()
 
 	w.Commit(w.Topic, Event("twice", "k"))
