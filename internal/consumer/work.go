@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/pgmill/pgmill/internal/delivery"
@@ -82,7 +81,8 @@ func (c *Consumer) work(w *feed.Work[claim], deliver Deliver) {
 	deliver(Turn{w.Stopping, w.Abandoned}, deliveries)
 
 	var stopped []int64 // The keys whose later messages must not be acked.
-	trouble := sync.OnceValue(func() error { return c.DB.Trouble(w.Context, began) })
+	var trouble error   // The database's, once it has been asked.
+	var asked bool
 	for i, j := range w.Jobs {
 		d := deliveries[i]
 		err := failure.Safe(d.Err)
@@ -95,7 +95,10 @@ func (c *Consumer) work(w *feed.Work[claim], deliver Deliver) {
 			c.outage.Over()
 			continue
 		case d.Err != failure.ErrSkipped && !w.Interrupted(): //nolint:errorlint // A handler's error may wrap it.
-			c.fail(w, j, err, trouble())
+			if !asked {
+				trouble, asked = c.DB.Trouble(w.Context, began), true
+			}
+			c.fail(w, j, err, trouble)
 			j.Value.Handler = d.Failed
 		}
 		stopped = append(stopped, j.Key())
