@@ -1,7 +1,6 @@
 TRANSPORT ?= pgmq-queue
 ONLY ?=
-# Test packages mostly wait for servers, so more of them than there are cores can run at once.
-TESTFLAGS ?= -race -count=1 -p 4 -vet=off -timeout 30m
+TESTFLAGS ?= -race -count=1 -vet=off -timeout 30m
 
 MODULES := $(dir $(wildcard ./go.mod _examples/go.mod _bench/go.mod _faults/go.mod))
 CACHE := $(abspath $(or $(PGMILL_CACHE),.cache))

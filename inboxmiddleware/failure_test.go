@@ -184,7 +184,7 @@ func TestALostReplyToTheCommitStillAppliesOnce(t *testing.T) {
 // outage, the message would be retried for ever.
 func TestASlowHandlerFailsWhereverTimeoutStands(t *testing.T) {
 	inEveryMode(t, func(t *testing.T, f *fixture, mode string) {
-		timeout := middleware.Timeout(200 * time.Millisecond)
+		timeout := middleware.Timeout(2 * time.Second) // Long enough for the handler to be reached.
 		slow := func(msg *message.Message) error {
 			_ = inTx(msg.Context(), `select pg_sleep(60)`)
 			return nil

@@ -114,13 +114,16 @@ func TestHandOverThatTheTransportDelaysUsesNoAttemptAndStaysGood(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
 	transport, sent := tap()
-	w.dispatch(w.runner(intentstore.Config{Transport: transport, Grace: 50 * time.Millisecond, MaxAttempts: 1}), "", "a")
+	sender := w.runner(intentstore.Config{Transport: transport, Grace: 50 * time.Millisecond, MaxAttempts: 1})
+	w.dispatch(sender, "", "a")
 	first := receive(t, sent)
 	for range 3 {
 		receive(t, sent)
 	}
 	assert.Equal(t, 1, w.await("a", intentstore.HandedOver).Attempts)
 
+	// Its short grace would end a handler that a busy machine holds up.
+	require.NoError(t, sender.Close())
 	_, err := w.runner(intentstore.Config{}).PublishingHandler(consumer(apply))(first.Copy())
 	require.NoError(t, err)
 	assert.Equal(t, []string{"a"}, w.effects())
