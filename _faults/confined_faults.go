@@ -178,7 +178,10 @@ func (r *run) awaitEntry(ctx context.Context, filter admin.Filter, meanwhile fun
 				return false, err
 			}
 		}
-		count, err := r.admin.Count(ctx, filter)
-		return count.Total > 0, err
+		// A count gives up when it takes long, as it does on a busy machine.
+		for _, err := range r.admin.All(ctx, filter) {
+			return err == nil, err
+		}
+		return false, nil
 	})
 }
