@@ -29,7 +29,6 @@ func shortRun(t *testing.T, config Config) *Report {
 }
 
 func TestPromisesHoldUnderFaults(t *testing.T) {
-	t.Parallel()
 	report := shortRun(t, Config{deck: []*kind{kill, terminate, cutCommit, silence, readOnly, lagging, frozen, refused}})
 
 	require.NoError(t, report.Err())
@@ -91,7 +90,6 @@ const breakPromises = `
 	delete from pgmill.queue`
 
 func TestEveryCheckFailsWhenItsPromiseIsBroken(t *testing.T) {
-	t.Parallel()
 	report := shortRun(t, Config{services: []serviceName{onQueue}, deck: []*kind{poison}, sabotage: breakPromises, verdict: 4 * time.Second})
 
 	assert.ErrorContains(t, report.Err(), "broken promises")
@@ -105,7 +103,6 @@ func TestEveryCheckFailsWhenItsPromiseIsBroken(t *testing.T) {
 }
 
 func TestMessagesThatPassByANewHandlerAreLost(t *testing.T) {
-	t.Parallel()
 	report := shortRun(t, Config{services: []serviceName{onLocal}, deck: []*kind{rollback}, verdict: 2 * time.Second, sabotage: `
 		create function pass_by() returns trigger language plpgsql as
 			$$ begin new.headers := new.headers || '{"pgmill-only": "journal"}'; return new; end $$;
